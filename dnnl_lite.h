@@ -692,9 +692,12 @@ DNNL_LITE_API void dnl_sgemm_release(void);
 #endif
 
 /* Marks a function that only creation calls. Compilers then favour size in its callers too.
- * To clang, `cold` is only -Os, and `minsize` is -Oz. */
+ * To clang, `cold` is only -Os, and `minsize` is -Oz. gcc takes a fifth less time over the library
+ * with these at -O1. Before version 12, asking for that would drop the user's other flags. */
 #if defined(__GNUC__) && defined(__clang__)
 #define DNL_COLD __attribute__((cold, noinline, minsize))
+#elif defined(__GNUC__) && __GNUC__ >= 12 && defined(__OPTIMIZE__) && !defined(__OPTIMIZE_SIZE__)
+#define DNL_COLD __attribute__((cold, noinline, optimize("O1")))
 #elif defined(__GNUC__)
 #define DNL_COLD __attribute__((cold, noinline))
 #else
@@ -759,7 +762,7 @@ DNL_COLD static int64_t dnl_even_block(int64_t total, int64_t most, int64_t unit
 }
 
 /* The size of about `count` blocks, each a multiple of `unit`. */
-static int64_t dnl_block_for_count(int64_t total, int64_t count, int64_t unit)
+DNL_COLD static int64_t dnl_block_for_count(int64_t total, int64_t count, int64_t unit)
 {
     return dnl_min(total, dnl_div_up(dnl_div_up(total, unit), count) * unit);
 }
@@ -1503,7 +1506,7 @@ static bool dnl_system_saves(const dnl_cpuid *id, uint32_t registers)
 }
 
 /* Each level counts only on top of the one before, since its kernels use both. */
-static unsigned dnl_cpuid_features(const dnl_cpuid *id)
+DNL_COLD static unsigned dnl_cpuid_features(const dnl_cpuid *id)
 {
     const dnl_leaf *first = &id->extended[0], *second = &id->extended[1];
 
@@ -1532,7 +1535,7 @@ static unsigned dnl_cpuid_features(const dnl_cpuid *id)
 }
 
 /* The data cache of level 1 or 2, or 0 if none is reported. */
-static int64_t dnl_cpuid_cache_bytes(const dnl_cpuid *id, uint32_t level)
+DNL_COLD static int64_t dnl_cpuid_cache_bytes(const dnl_cpuid *id, uint32_t level)
 {
     for (int i = 0; i < DNL_COUNT(id->caches); i++) {
         const dnl_leaf *cache = &id->caches[i];
@@ -1588,7 +1591,7 @@ static uint32_t dnl_read_xcr0(void)
 }
 
 /* A leaf past the last gives another leaf's values, so each range's limit is read first. */
-static dnl_cpuid dnl_read_cpuid(void)
+DNL_COLD static dnl_cpuid dnl_read_cpuid(void)
 {
     dnl_cpuid id;
     DNL_CLEAR(id);
@@ -1628,7 +1631,7 @@ DNL_COLD static dnl_cpu dnl_detect_cpu(void)
  * dnl_host_cpu, a test may change it to force or hide features. */
 static dnl_cpu dnl_host;
 
-static const dnl_cpu *dnl_host_cpu(void)
+DNL_COLD static const dnl_cpu *dnl_host_cpu(void)
 {
     enum { DNL_UNKNOWN, DNL_WRITING, DNL_KNOWN };
     static dnl_atomic state;
@@ -2165,7 +2168,7 @@ static uint64_t dnl_microseconds(void)
 #endif
 
 /* The CPUs that this process may run on. */
-static int dnl_usable_cpus(void)
+DNL_COLD static int dnl_usable_cpus(void)
 {
     int count = 0;
 #if defined(_WIN32)
@@ -3047,7 +3050,7 @@ typedef struct dnl_factored {
 } dnl_factored;
 
 /* For a finite x > 0. */
-static dnl_factored dnl_lane_factor(dnl_program *p, dnl_value x)
+DNL_COLD static dnl_factored dnl_lane_factor(dnl_program *p, dnl_value x)
 {
     /* Scaling everything below 1 by 2^23 brings the subnormals into the normal range. */
     dnl_value zero = dnl_lane_float(p, 0), one = dnl_lane_float(p, 1);
@@ -3099,7 +3102,7 @@ typedef struct dnl_extended {
 
 /* log(x) to about 29 bits, for a finite x > 0, since pow multiplies its error by up to 100.
  * log(1 + f) = 2 atanh(u / 2) = u + u^3 / 12 + ..., where u = f / (1 + f / 2). */
-static dnl_extended dnl_lane_extended_log(dnl_program *p, dnl_value x)
+DNL_COLD static dnl_extended dnl_lane_extended_log(dnl_program *p, dnl_value x)
 {
     /* 2 atanh(u / 2) = u + u^3 c(u^2) for |u| <= 0.3432, with a relative error of 2.5e-11. */
     static const float c[] = {0.08333333f, 0.012500304f, 0.0022264682f, 0.0004741964f};
@@ -3142,7 +3145,8 @@ static dnl_value dnl_lane_positive_pow(dnl_program *p, float factor, dnl_value x
 }
 
 /* factor * pow(x, exponent), for any exponent but 0. */
-static dnl_value dnl_lane_general_pow(dnl_program *p, float factor, dnl_value x, double exponent)
+DNL_COLD static dnl_value dnl_lane_general_pow(dnl_program *p, float factor, dnl_value x,
+                                               double exponent)
 {
     int64_t whole = (int64_t)exponent;
     bool is_whole = (double)whole == exponent;
@@ -3542,7 +3546,7 @@ static uint32_t dnl_magnitude_bits(float value)
     return dnl_float_bits(value) & ~DNL_F32_SIGN;
 }
 
-static bool dnl_check_post_parameters(const dnl_post *post, int index, dnl_error *error)
+DNL_COLD static bool dnl_check_post_parameters(const dnl_post *post, int index, dnl_error *error)
 {
     const char *name = dnl_post_name(post->kind);
     uint32_t alpha = dnl_magnitude_bits(post->alpha), beta = dnl_magnitude_bits(post->beta);
@@ -3566,7 +3570,7 @@ static bool dnl_check_post_parameters(const dnl_post *post, int index, dnl_error
 }
 
 /* Everything but the operand's own type and shape, and the size of sum_type. */
-static bool dnl_check_post(const dnl_post *post, int index, dnl_error *error)
+DNL_COLD static bool dnl_check_post(const dnl_post *post, int index, dnl_error *error)
 {
     int kind = dnl_enum_number(&post->kind, sizeof post->kind);
     if (kind < 0 || kind >= DNL_COUNT(dnl_post_names))
@@ -3611,7 +3615,7 @@ static float dnl_post_exponent(const dnl_post *post)
     return dnl_float_bits(post->alpha) & DNL_F32_SIGN ? -largest : largest;
 }
 
-static dnl_value dnl_lane_activation(dnl_program *p, const dnl_post *post, dnl_value x)
+DNL_COLD static dnl_value dnl_lane_activation(dnl_program *p, const dnl_post *post, dnl_value x)
 {
     switch (post->kind) {
     case DNL_RELU: return dnl_lane_relu(p, x);
@@ -3640,7 +3644,7 @@ static dnl_value dnl_lane_activation(dnl_program *p, const dnl_post *post, dnl_v
 }
 
 /* f'(x), for the activations that dnl_lane_backward leaves to it. */
-static dnl_value dnl_lane_slope(dnl_program *p, const dnl_post *post, dnl_value x)
+DNL_COLD static dnl_value dnl_lane_slope(dnl_program *p, const dnl_post *post, dnl_value x)
 {
     float exponent = dnl_post_exponent(post);
     switch (post->kind) {
@@ -3661,8 +3665,8 @@ static dnl_value dnl_lane_slope(dnl_program *p, const dnl_post *post, dnl_value 
 }
 
 /* gradient * f'(x). */
-static dnl_value dnl_lane_backward(dnl_program *p, const dnl_post *post, dnl_value gradient,
-                                   dnl_value x)
+DNL_COLD static dnl_value dnl_lane_backward(dnl_program *p, const dnl_post *post,
+                                            dnl_value gradient, dnl_value x)
 {
     switch (post->kind) {
     case DNL_RELU: return dnl_lane_zero_up_to(p, x, 0, gradient);
@@ -4854,7 +4858,7 @@ typedef struct dnl_script_writer {
 static const dnl_home dnl_input_home = {DNL_BASE_REGISTERS, 0};
 static const dnl_home dnl_zero_home = {DNL_BASE_CONSTANTS, 0};
 
-static dnl_home dnl_script_constant(dnl_script *script, uint32_t bits)
+DNL_COLD static dnl_home dnl_script_constant(dnl_script *script, uint32_t bits)
 {
     int index = 0;
     while (index < script->constant_count && script->constants[index * DNL_CHUNK] != bits)
@@ -4923,7 +4927,7 @@ DNL_COLD static void dnl_script_access(dnl_script_writer *w, dnl_lane_op op, dnl
         w->script->pads = true;
 }
 
-static void dnl_script_step(dnl_script_writer *w, int index)
+DNL_COLD static void dnl_script_step(dnl_script_writer *w, int index)
 {
     const dnl_step *step = &w->desc->program->steps[index];
     dnl_lane_op op = (dnl_lane_op)step->op;
@@ -5581,7 +5585,7 @@ enum { DNL_SQUARE_PATCH = 16 }; /* the side of one that fills a register */
 /* A patch is square if some operand runs down the columns, so that both sides use whole cache
  * lines. Otherwise it is as wide as it can be, or, so that copies can be skipped, a single chunk
  * wide or a single row tall. */
-static int64_t dnl_map_patch_rows(const dnl_portable_kernel *kernel, int64_t rows)
+DNL_COLD static int64_t dnl_map_patch_rows(const dnl_portable_kernel *kernel, int64_t rows)
 {
     const dnl_script *script = &kernel->script;
     int64_t width = script->pads ? dnl_whole_vectors(kernel, kernel->cols) : kernel->cols;
@@ -5607,7 +5611,7 @@ static inline int64_t dnl_product_patch_cols(int64_t rows)
 }
 
 /* More than 8 only for a product so narrow that all its columns fit. */
-static int64_t dnl_product_patch_rows(const dnl_portable_kernel *kernel, int mr)
+DNL_COLD static int64_t dnl_product_patch_rows(const dnl_portable_kernel *kernel, int mr)
 {
     int64_t pitch = dnl_min(dnl_whole_vectors(kernel, kernel->cols), dnl_product_patch_cols(8));
     return DNL_BLOCK_LANES / pitch / mr * mr;
@@ -5863,7 +5867,8 @@ static double dnl_portable_cycles_per_vector(const dnl_backend *self, bool pairs
 /* The cycles that a tile spends outside its loop. A dot tile has to add across its lanes. */
 enum { DNL_OUTER_TILE_CYCLES = 50, DNL_DOT_TILE_CYCLES = 85 };
 
-static void dnl_choose_portable_outer(const dnl_backend *self, const dnl_product *p, dnl_tile *tile)
+DNL_COLD static void dnl_choose_portable_outer(const dnl_backend *self, const dnl_product *p,
+                                               dnl_tile *tile)
 {
     /* No tile is quicker than one of 8 sums, since each waits for its own last step. */
     enum { FEWEST_SUMS = 8, MOST_SUMS = (int)DNL_PORTABLE_MR * DNL_PORTABLE_VECTORS };
@@ -5881,7 +5886,8 @@ static void dnl_choose_portable_outer(const dnl_backend *self, const dnl_product
                    (full + last) * (double)DNL_OUTER_TILE_CYCLES;
 }
 
-static void dnl_choose_portable_dot(const dnl_backend *self, const dnl_product *p, dnl_tile *tile)
+DNL_COLD static void dnl_choose_portable_dot(const dnl_backend *self, const dnl_product *p,
+                                             dnl_tile *tile)
 {
     const double scalar_step = 4; /* in steps of vectors, for a k that fills none */
     const double per_vector = dnl_portable_cycles_per_vector(self, false);
@@ -6850,8 +6856,8 @@ static dnl_vector_op dnl_extension(dnl_type type)
 
 /* Moves the span's bytes `first` to `end`, within one 16-byte part of a vector, in as few pieces as
  * their stride allows. `reg` holds that part. */
-static void dnl_emit_pieces(dnl_generator *g, bool store, int reg, dnl_span span, int first,
-                            int end)
+DNL_COLD static void dnl_emit_pieces(dnl_generator *g, bool store, int reg, dnl_span span,
+                                     int first, int end)
 {
     static const dnl_vector_op inserts[] = {DNL_VPINSRB, DNL_VPINSRW, DNL_VPINSRD, DNL_VPINSRQ};
     static const dnl_vector_op extracts[] = {DNL_VPEXTRB_TO, DNL_VPEXTRW_TO, DNL_VPEXTRD_TO,
@@ -6871,7 +6877,7 @@ static void dnl_emit_pieces(dnl_generator *g, bool store, int reg, dnl_span span
 }
 
 /* Gathers the span into the low bytes of `to`, and zeroes the rest. */
-static void dnl_emit_gather(dnl_generator *g, int to, dnl_span span)
+DNL_COLD static void dnl_emit_gather(dnl_generator *g, int to, dnl_span span)
 {
     int bytes = span.count * span.size;
     for (int first = 0; first < bytes; first += 16) {
@@ -6885,7 +6891,7 @@ static void dnl_emit_gather(dnl_generator *g, int to, dnl_span span)
     }
 }
 
-static void dnl_emit_scatter(dnl_generator *g, dnl_span span, int from)
+DNL_COLD static void dnl_emit_scatter(dnl_generator *g, dnl_span span, int from)
 {
     int bytes = span.count * span.size;
     for (int first = 0; first < bytes; first += 16) {
@@ -6914,7 +6920,7 @@ static inline bool dnl_suits_combs(const dnl_generator *g, dnl_span span)
            span.stride <= DNL_WIDEST_COMB && span.count > 4;
 }
 
-static void dnl_emit_combs(dnl_generator *g, bool store, int reg, dnl_span span)
+DNL_COLD static void dnl_emit_combs(dnl_generator *g, bool store, int reg, dnl_span span)
 {
     int combs = (int)span.stride / 4, order = dnl_take(g);
     uint32_t lanes[2][16]; /* each element's lane, and each lane's element */
@@ -6943,7 +6949,7 @@ static void dnl_emit_combs(dnl_generator *g, bool store, int reg, dnl_span span)
 }
 
 /* Loads a span, and widens it with `extend`. Lanes past its end are zero. */
-static void dnl_emit_load(dnl_generator *g, int to, dnl_span span, dnl_vector_op extend)
+DNL_COLD static void dnl_emit_load(dnl_generator *g, int to, dnl_span span, dnl_vector_op extend)
 {
     static const dnl_vector_op repeats[] = {DNL_VPBROADCASTB, DNL_VPBROADCASTW, DNL_VBROADCASTSS};
     dnl_x86 *x = g->x;
@@ -6973,7 +6979,7 @@ static void dnl_emit_load(dnl_generator *g, int to, dnl_span span, dnl_vector_op
 }
 
 /* Keeps the low one or two bytes of each lane, side by side. */
-static void dnl_emit_truncate(dnl_generator *g, int to, int from, int size)
+DNL_COLD static void dnl_emit_truncate(dnl_generator *g, int to, int from, int size)
 {
     if (dnl_is_avx512(g)) {
         dnl_x86_mv(g->x, size == 2 ? DNL_VPMOVDW_TO : DNL_VPMOVDB_TO, dnl_reg(to), from);
@@ -6993,7 +6999,7 @@ static void dnl_emit_truncate(dnl_generator *g, int to, int from, int size)
 }
 
 /* AVX2's masked store is left unused: on AMD's cores it is slower than the pieces. */
-static void dnl_emit_store(dnl_generator *g, dnl_span span, int from)
+DNL_COLD static void dnl_emit_store(dnl_generator *g, dnl_span span, int from)
 {
     static const dnl_vector_op stores[] = {DNL_VPMOVDB_TO, DNL_VPMOVDW_TO, DNL_VMOVUPS_TO};
     bool masks =
@@ -7013,7 +7019,7 @@ static void dnl_emit_store(dnl_generator *g, dnl_span span, int from)
 }
 
 /* Stores floats as DNL_ROUNDED_BF16. */
-static void dnl_emit_rounding_store(dnl_generator *g, dnl_span span, int from)
+DNL_COLD static void dnl_emit_rounding_store(dnl_generator *g, dnl_span span, int from)
 {
     int narrow = dnl_take(g);
     dnl_x86_vvv(g->x, DNL_VCVTNE2PS2BF16, narrow, from, from);
@@ -7072,7 +7078,7 @@ typedef struct dnl_lowering {
 } dnl_lowering;
 
 /* Whether a value is fetched only by the step that uses it. */
-static inline bool dnl_is_lazy(const dnl_lowering *l, dnl_value v)
+DNL_ALWAYS_INLINE bool dnl_is_lazy(const dnl_lowering *l, dnl_value v)
 {
     int op = l->program->steps[v].op;
     return op == DNL_LANE_CONSTANT || (op == DNL_LANE_LOAD && l->last_use[v] == v + 1);
@@ -7092,7 +7098,8 @@ static inline bool dnl_stays_in_memory(const dnl_lowering *l, dnl_value v)
     return dnl_is_lazy(l, v) && !dnl_is_shared(l, v);
 }
 
-static void dnl_prepare_lowering(dnl_lowering *l, dnl_generator *g, const dnl_program *program)
+DNL_COLD static void dnl_prepare_lowering(dnl_lowering *l, dnl_generator *g,
+                                          const dnl_program *program)
 {
     l->g = g;
     l->program = program;
@@ -7162,7 +7169,7 @@ static int dnl_in_register(dnl_lowering *l, dnl_value v)
 }
 
 /* A value as an r/m operand: in memory if an instruction can read it there. */
-static dnl_rm dnl_anywhere(dnl_lowering *l, dnl_value v)
+DNL_COLD static dnl_rm dnl_anywhere(dnl_lowering *l, dnl_value v)
 {
     const dnl_step *step = &l->program->steps[v];
     dnl_generator *g = l->g;
@@ -7199,7 +7206,7 @@ static int dnl_result(dnl_lowering *l)
 
 /* An FMA overwrites one of its operands. The digits in its name give their order in a * b + c, and
  * the table has the forms 132, 213 and 231 one after the other. */
-static int dnl_lower_fma(dnl_lowering *l, const dnl_step *step)
+DNL_COLD static int dnl_lower_fma(dnl_lowering *l, const dnl_step *step)
 {
     int form = step->op == DNL_LANE_FMA ? DNL_VFMADD132PS : DNL_VFNMADD132PS;
     dnl_value a = step->in[0], b = step->in[1], c = step->in[2];
@@ -7230,7 +7237,7 @@ static int dnl_lower_fma(dnl_lowering *l, const dnl_step *step)
     return to;
 }
 
-static int dnl_lower_select(dnl_lowering *l, const dnl_step *step)
+DNL_COLD static int dnl_lower_select(dnl_lowering *l, const dnl_step *step)
 {
     static const uint8_t predicates[] = {0x00, 0x04, 0x11, 0x12}; /* by dnl_comparison, all quiet */
     dnl_generator *g = l->g;
@@ -7255,7 +7262,7 @@ static int dnl_lower_select(dnl_lowering *l, const dnl_step *step)
     return to;
 }
 
-static int dnl_lower_from_f16(dnl_lowering *l, dnl_value v)
+DNL_COLD static int dnl_lower_from_f16(dnl_lowering *l, dnl_value v)
 {
     const dnl_step *source = &l->program->steps[v];
     if (dnl_stays_in_memory(l, v) && source->type == DNL_F16) {
@@ -7289,7 +7296,8 @@ static int dnl_lower_store(dnl_lowering *l, const dnl_step *step)
     return from;
 }
 
-static int dnl_lower_unary(dnl_lowering *l, const dnl_step *step, dnl_vector_op op, int immediate)
+DNL_COLD static int dnl_lower_unary(dnl_lowering *l, const dnl_step *step, dnl_vector_op op,
+                                    int immediate)
 {
     int from = dnl_in_register(l, step->in[0]), to = dnl_result(l);
     dnl_x86_vmi(l->g->x, op, to, dnl_reg(from), immediate);
@@ -7307,7 +7315,7 @@ static int dnl_lower_binary(dnl_lowering *l, const dnl_step *step, dnl_vector_op
 }
 
 /* Returns the register of the step's value. */
-static int dnl_lower_step(dnl_lowering *l, const dnl_step *step)
+DNL_COLD static int dnl_lower_step(dnl_lowering *l, const dnl_step *step)
 {
     switch ((dnl_lane_op)step->op) {
     case DNL_LANE_INPUT: return l->spots[l->spot].reg;
@@ -7381,7 +7389,7 @@ static void dnl_lower_step_everywhere(dnl_lowering *l, const dnl_step *step, int
 
 /* Runs the program on up to DNL_MAX_SPOTS vectors. `aimed` says which slots DNL_LOADS and
  * DNL_STORES point into, or -1. */
-static void dnl_lower_program(dnl_lowering *l, dnl_spot *spots, int count, int aimed[2])
+DNL_COLD static void dnl_lower_program(dnl_lowering *l, dnl_spot *spots, int count, int aimed[2])
 {
     l->spare = dnl_free_count(l->g) - DNL_STEP_REGISTERS - count * (l->live - l->has_input);
     l->shared_inputs = 0;
@@ -7418,8 +7426,8 @@ enum { DNL_LONGEST_UNROLLED_EPILOGUE = 200 };
 
 /* Runs the program on a tile's first `rows` rows, as many vectors at a time as there are registers
  * for. Their inputs are at `copy`, or in the tile's registers if that is null. */
-static void dnl_emit_program_rows(dnl_lowering *l, const dnl_registers *tile, int rows,
-                                  const dnl_rm *copy)
+DNL_COLD static void dnl_emit_program_rows(dnl_lowering *l, const dnl_registers *tile, int rows,
+                                           const dnl_rm *copy)
 {
     dnl_generator *g = l->g;
     int aimed[2] = {-1, -1}, total = rows * tile->vectors;
@@ -7445,7 +7453,7 @@ static void dnl_emit_program_rows(dnl_lowering *l, const dnl_registers *tile, in
     }
 }
 
-static void dnl_emit_program_loop(dnl_lowering *l, const dnl_registers *tile)
+DNL_COLD static void dnl_emit_program_loop(dnl_lowering *l, const dnl_registers *tile)
 {
     dnl_generator *g = l->g;
     dnl_x86 *x = g->x;
@@ -7498,7 +7506,7 @@ static void dnl_emit_epilogue(dnl_lowering *l, const dnl_registers *tile)
 #define DNL_REGION(field) dnl_mem(DNL_TEMP, offsetof(dnl_region, field))
 
 /* Aims the cursor at the region in DNL_TEMP. At the end of the list, DNL_AHEAD_END becomes 0. */
-static void dnl_emit_enter_region(dnl_generator *g)
+DNL_COLD static void dnl_emit_enter_region(dnl_generator *g)
 {
     dnl_x86 *x = g->x;
     dnl_x86_mr(x, DNL_X_MOV_TO, dnl_local(DNL_FRAME_REGION), DNL_TEMP);
@@ -7521,7 +7529,7 @@ static void dnl_emit_prefetch_start(dnl_generator *g)
 }
 
 /* Fetches the cursor's next `bytes`, in whole lines. */
-static void dnl_emit_prefetch(dnl_generator *g, double bytes)
+DNL_COLD static void dnl_emit_prefetch(dnl_generator *g, double bytes)
 {
     enum { MOST_LINES = 8 }; /* more would only wait for fill buffers */
     dnl_x86 *x = g->x;
@@ -7597,7 +7605,7 @@ static void dnl_emit_prefetch_output(dnl_generator *g, const dnl_registers *tile
  *     u8, s8  s8, u8              4       vpdpbusd, whose first factor is the unsigned one
  *     s16     s8 or u8            2       vpmaddwd and vpaddd, which cannot saturate
  */
-static void dnl_emit_multiply(dnl_generator *g, int sum, dnl_rm a, dnl_rm b)
+DNL_COLD static void dnl_emit_multiply(dnl_generator *g, int sum, dnl_rm a, dnl_rm b)
 {
     dnl_type type = g->desc->format.a;
     bool a_first = dnl_is_int8(type) ? type == DNL_U8 : a.place == DNL_IN_REGISTER;
@@ -7633,7 +7641,7 @@ static inline dnl_vector_op dnl_sum_addition(const dnl_generator *g)
     return dnl_is_integer(g->desc->format.a) ? DNL_VPADDD : DNL_VADDPS;
 }
 
-static void dnl_emit_add_into(dnl_generator *g, int sum, int other)
+DNL_COLD static void dnl_emit_add_into(dnl_generator *g, int sum, int other)
 {
     dnl_x86_vvv(g->x, dnl_sum_addition(g), sum, sum, other);
     dnl_give(g, other);
@@ -7655,7 +7663,7 @@ static int dnl_emit_widen(dnl_generator *g, int reg, dnl_type type)
 
 /* Gives `count` adjacent groups of B as a factor. If it is `shared` by several multiplies, or
  * cannot be read from memory as it is, it gets a register: pass it to dnl_drop afterwards. */
-static dnl_rm dnl_emit_b_vector(dnl_generator *g, dnl_rm at, int count, bool shared)
+DNL_COLD static dnl_rm dnl_emit_b_vector(dnl_generator *g, dnl_rm at, int count, bool shared)
 {
     dnl_format format = g->desc->format;
     int size = format.group * dnl_type_size(format.b);
@@ -7704,7 +7712,7 @@ enum { DNL_MULTIPLIES_A_PASS = 96, DNL_MAX_UNROLL = 8 };
 enum { DNL_B_LOADS_A_PASS = 16 };
 
 /* The steps left over are written out after the loop, so a slightly shorter pass may save code. */
-static int dnl_choose_unroll(const dnl_walk *walk, bool prefetches)
+DNL_COLD static int dnl_choose_unroll(const dnl_walk *walk, bool prefetches)
 {
     int64_t wanted = dnl_min(DNL_MAX_UNROLL, dnl_div_up(DNL_MULTIPLIES_A_PASS, walk->multiplies));
     wanted = dnl_min(wanted, dnl_max(DNL_B_LOADS_A_PASS / walk->b_loads, 1));
@@ -7717,7 +7725,7 @@ static int dnl_choose_unroll(const dnl_walk *walk, bool prefetches)
 }
 
 /* Returns how many steps DNL_A and DNL_B have moved on. The others were reached by offsets. */
-static int64_t dnl_emit_walk(dnl_generator *g, const dnl_walk *walk)
+DNL_COLD static int64_t dnl_emit_walk(dnl_generator *g, const dnl_walk *walk)
 {
     const dnl_kernel_desc *desc = g->desc;
     int unroll = dnl_choose_unroll(walk, desc->prefetch_rate > 0);
@@ -7752,7 +7760,7 @@ static int64_t dnl_emit_walk(dnl_generator *g, const dnl_walk *walk)
 }
 
 /* Points DNL_A and DNL_B at the start of the tile's rows and columns. */
-static void dnl_emit_operand_starts(dnl_generator *g)
+DNL_COLD static void dnl_emit_operand_starts(dnl_generator *g)
 {
     const dnl_kernel_desc *desc = g->desc;
     dnl_emit_corner(g, DNL_A, DNL_SLOT_A, desc->layout[DNL_SLOT_A].row, 0);
@@ -7791,7 +7799,7 @@ typedef struct dnl_chains {
 } dnl_chains;
 
 /* Loads a group of rows from B's source, and interleaves them. */
-static int dnl_emit_source_group(dnl_generator *g, dnl_rm at, int count)
+DNL_COLD static int dnl_emit_source_group(dnl_generator *g, dnl_rm at, int count)
 {
     dnl_format format = g->desc->format;
     int size = dnl_type_size(format.b), word = dnl_take(g);
@@ -7811,8 +7819,8 @@ static int dnl_emit_source_group(dnl_generator *g, dnl_rm at, int count)
 
 /* One vector of B's row k. While the multipliers are busy the store ports are idle, so packing B on
  * its first use costs next to nothing. */
-static dnl_rm dnl_emit_b(dnl_generator *g, const dnl_registers *tile, int k, int vector,
-                         bool shared)
+DNL_COLD static dnl_rm dnl_emit_b(dnl_generator *g, const dnl_registers *tile, int k, int vector,
+                                  bool shared)
 {
     const dnl_layout *b = &g->desc->layout[DNL_SLOT_B];
     int count = dnl_lanes_in(g, tile->cols, vector);
@@ -7827,7 +7835,7 @@ static dnl_rm dnl_emit_b(dnl_generator *g, const dnl_registers *tile, int k, int
 }
 
 /* One step along k: load a row of B, then add it to each row of the tile, scaled by A[row][k]. */
-static void dnl_emit_broadcast_step(dnl_generator *g, const void *sums, int k)
+DNL_COLD static void dnl_emit_broadcast_step(dnl_generator *g, const void *sums, int k)
 {
     const dnl_chains *chains = (const dnl_chains *)sums;
     const dnl_registers *tile = &chains->tile[k % chains->count];
@@ -7855,7 +7863,7 @@ static void dnl_emit_broadcast_step(dnl_generator *g, const void *sums, int k)
 }
 
 /* The batch-reduce loop: the sums stay in their registers from one term to the next. */
-static void dnl_emit_terms(dnl_generator *g, const dnl_walk *walk)
+DNL_COLD static void dnl_emit_terms(dnl_generator *g, const dnl_walk *walk)
 {
     dnl_x86 *x = g->x;
     DNL_MARK(x, g->desc->batch == DNL_BATCH_SINGLE ? "point at A and B" : "batch loop: a term");
@@ -7894,7 +7902,8 @@ static int dnl_broadcast_registers(dnl_format format, int rows, int vectors, int
 }
 
 /* The chains that keep the multipliers busy, if there are registers and steps enough for them. */
-static int dnl_broadcast_chains(dnl_format format, int registers, int rows, int vectors, int64_t k)
+DNL_COLD static int dnl_broadcast_chains(dnl_format format, int registers, int rows, int vectors,
+                                         int64_t k)
 {
     int chains = 1;
     while (rows * vectors * chains < DNL_MAX_CHAINS && k / format.group >= (int64_t)4 * chains &&
@@ -7904,7 +7913,7 @@ static int dnl_broadcast_chains(dnl_format format, int registers, int rows, int 
 }
 
 /* Gives the tile its registers, holding zeros or the operand `seed`. */
-static void dnl_emit_first_sums(dnl_generator *g, dnl_registers *tile, int seed)
+DNL_COLD static void dnl_emit_first_sums(dnl_generator *g, dnl_registers *tile, int seed)
 {
     const dnl_layout *layout = &g->desc->layout[seed];
     dnl_rm corner = seed ? dnl_emit_address(g, DNL_LOADS, seed) : dnl_reg(0);
@@ -7923,7 +7932,7 @@ static void dnl_emit_first_sums(dnl_generator *g, dnl_registers *tile, int seed)
     }
 }
 
-static void dnl_emit_broadcast_tile(dnl_generator *g, dnl_registers *tile)
+DNL_COLD static void dnl_emit_broadcast_tile(dnl_generator *g, dnl_registers *tile)
 {
     const dnl_kernel_desc *desc = g->desc;
     int size = tile->rows * tile->vectors;
@@ -7998,7 +8007,7 @@ static int dnl_dot_registers(dnl_format format, int lanes, int mr, int64_t cols,
            dnl_multiply_registers(format);
 }
 
-static void dnl_emit_dot_step(dnl_generator *g, const void *sums, int step)
+DNL_COLD static void dnl_emit_dot_step(dnl_generator *g, const void *sums, int step)
 {
     const dnl_dots *dots = (const dnl_dots *)sums;
     const dnl_layout *a = &g->desc->layout[DNL_SLOT_A], *b = &g->desc->layout[DNL_SLOT_B];
@@ -8045,7 +8054,8 @@ static void dnl_emit_merge(dnl_generator *g, int left, int right, int cols)
 }
 
 /* Sums a few columns along k, and merges them into one register for each row. */
-static void dnl_emit_dots(dnl_generator *g, int rows, int first_col, int cols, uint8_t *result)
+DNL_COLD static void dnl_emit_dots(dnl_generator *g, int rows, int first_col, int cols,
+                                   uint8_t *result)
 {
     const dnl_kernel_desc *desc = g->desc;
     dnl_dots dots;
@@ -8128,7 +8138,7 @@ static void dnl_emit_dot_tile(dnl_generator *g, dnl_registers *tile)
 #define DNL_X86_TRANSPOSE_H
 
 /* Puts `run` adjacent elements into one part of `to`. Part 0 comes first, and clears the others. */
-static void dnl_emit_load_part(dnl_generator *g, int to, int part, int run, dnl_rm at)
+DNL_COLD static void dnl_emit_load_part(dnl_generator *g, int to, int part, int run, dnl_rm at)
 {
     dnl_type type = g->desc->format.a;
     dnl_vector_op insert = run == 8 ? DNL_VINSERTF32X8 : DNL_VINSERTF128;
@@ -8144,7 +8154,7 @@ static void dnl_emit_load_part(dnl_generator *g, int to, int part, int run, dnl_
     }
 }
 
-static void dnl_emit_transpose_4x4(dnl_generator *g, uint8_t reg[4])
+DNL_COLD static void dnl_emit_transpose_4x4(dnl_generator *g, uint8_t reg[4])
 {
     enum { LOW_PAIRS = 0x44, HIGH_PAIRS = 0xEE };
     dnl_x86 *x = g->x;
@@ -8175,7 +8185,7 @@ static void dnl_emit_exchange_halves(dnl_generator *g, uint8_t *upper, const uin
 }
 
 /* The tile is one vector wide, and has one row or a multiple of four. */
-static void dnl_emit_transposed_tile(dnl_generator *g, dnl_registers *tile)
+DNL_COLD static void dnl_emit_transposed_tile(dnl_generator *g, dnl_registers *tile)
 {
     const dnl_layout *layout = &g->desc->layout[DNL_SLOT_A];
     DNL_MARK(g->x, "load and transpose");
@@ -8233,14 +8243,14 @@ static int dnl_saved_registers(const dnl_generator *g, dnl_convention convention
 }
 
 /* Win64 also preserves the low 16 bytes of vector registers 6 to 15. */
-static void dnl_emit_win64_vectors(dnl_generator *g, dnl_vector_op move)
+DNL_COLD static void dnl_emit_win64_vectors(dnl_generator *g, dnl_vector_op move)
 {
     for (int reg = 6; reg < 16; reg++)
         dnl_x86_vm(g->x, move, reg, dnl_sized(dnl_local(DNL_FRAME_SAVED + 16 * (reg - 6)), 16));
 }
 
 /* Returns where the function starts. `extra` is the stack wanted from DNL_FRAME_BYTES on. */
-static dnl_label dnl_emit_entry(dnl_generator *g, dnl_convention convention, int extra)
+DNL_COLD static dnl_label dnl_emit_entry(dnl_generator *g, dnl_convention convention, int extra)
 {
     enum { CODE_ALIGNMENT = 16, FRAME_ALIGNMENT = 64, PAGE = 4096 };
     dnl_x86 *x = g->x;
@@ -8266,7 +8276,7 @@ static dnl_label dnl_emit_entry(dnl_generator *g, dnl_convention convention, int
     return start;
 }
 
-static void dnl_emit_exit(dnl_generator *g, dnl_convention convention)
+DNL_COLD static void dnl_emit_exit(dnl_generator *g, dnl_convention convention)
 {
     dnl_x86 *x = g->x;
     int saved[4], count = dnl_saved_registers(g, convention, saved);
@@ -8293,7 +8303,7 @@ static void dnl_emit_exit(dnl_generator *g, dnl_convention convention)
 
 /* ---- Tiles ----------------------------------------------------------------------------------- */
 
-static void dnl_emit_add_partials(dnl_generator *g, const dnl_registers *tile)
+DNL_COLD static void dnl_emit_add_partials(dnl_generator *g, const dnl_registers *tile)
 {
     const dnl_layout *layout = &g->desc->layout[DNL_SLOT_PARTIAL];
     DNL_MARK(g->x, "add the sums of earlier blocks of k");
@@ -8306,7 +8316,7 @@ static void dnl_emit_add_partials(dnl_generator *g, const dnl_registers *tile)
     dnl_emit_loop_end(g, loop);
 }
 
-static void dnl_emit_tile(dnl_lowering *epilogue, int rows, int cols)
+DNL_COLD static void dnl_emit_tile(dnl_lowering *epilogue, int rows, int cols)
 {
     dnl_generator *g = epilogue->g;
     const dnl_kernel_desc *desc = g->desc;
@@ -8336,7 +8346,8 @@ static void dnl_emit_tile(dnl_lowering *epilogue, int rows, int cols)
 typedef void dnl_loop_body(dnl_lowering *epilogue, int rows, int cols);
 
 /* From left to right, `width` columns at a time. */
-static void dnl_emit_across(dnl_lowering *epilogue, int rows, int width, dnl_loop_body *body)
+DNL_COLD static void dnl_emit_across(dnl_lowering *epilogue, int rows, int width,
+                                     dnl_loop_body *body)
 {
     dnl_x86 *x = epilogue->g->x;
     int64_t cols = epilogue->g->desc->cols, whole = cols / width * width;
@@ -8375,8 +8386,8 @@ static void dnl_emit_tile_row(dnl_lowering *epilogue, int rows, int nr)
 }
 
 /* `count` rows of tiles of one height, which end at row `end`. The first may be done already. */
-static void dnl_emit_known_rows(dnl_lowering *epilogue, int height, int64_t count, int64_t end,
-                                bool after_packing)
+DNL_COLD static void dnl_emit_known_rows(dnl_lowering *epilogue, int height, int64_t count,
+                                         int64_t end, bool after_packing)
 {
     dnl_x86 *x = epilogue->g->x;
     if (count == 0)
@@ -8398,7 +8409,7 @@ static void dnl_emit_known_rows(dnl_lowering *epilogue, int height, int64_t coun
 }
 
 /* The first row of tiles, if the call asks it to pack B. */
-static void dnl_emit_packing_row(dnl_lowering *epilogue, int height)
+DNL_COLD static void dnl_emit_packing_row(dnl_lowering *epilogue, int height)
 {
     dnl_generator *g = epilogue->g;
     if (!g->desc->b_source_row)
@@ -8412,7 +8423,7 @@ static void dnl_emit_packing_row(dnl_lowering *epilogue, int height)
     dnl_x86_land(g->x, packed);
 }
 
-static void dnl_emit_product_rows(dnl_lowering *epilogue)
+DNL_COLD static void dnl_emit_product_rows(dnl_lowering *epilogue)
 {
     const dnl_kernel_desc *desc = epilogue->g->desc;
     if (desc->row_counts == DNL_ROWS_EXACT) {
@@ -8434,8 +8445,8 @@ static void dnl_emit_product_rows(dnl_lowering *epilogue)
 }
 
 /* Tiles of the given heights, tallest first, and then single rows. */
-static void dnl_emit_heights(dnl_lowering *epilogue, int tall, int low, int cols,
-                             dnl_loop_body *body)
+DNL_COLD static void dnl_emit_heights(dnl_lowering *epilogue, int tall, int low, int cols,
+                                      dnl_loop_body *body)
 {
     const dnl_kernel_desc *desc = epilogue->g->desc;
     int heights[] = {tall, low, 1};
@@ -8451,7 +8462,7 @@ static void dnl_emit_heights(dnl_lowering *epilogue, int tall, int low, int cols
 /* A map's tile has enough vectors to overlap their latencies, and to share a long program's
  * constants. A short program on long rows waits only for memory, which streams faster through a
  * wide loop whose loads and stores alternate. */
-static void dnl_emit_map(dnl_lowering *epilogue)
+DNL_COLD static void dnl_emit_map(dnl_lowering *epilogue)
 {
     enum { SHORT_PROGRAM = 4, LONG_PROGRAM = 30 }; /* instructions */
     enum { LONG_ROW = 1024, WIDE_LOOP = 16 };
@@ -8485,7 +8496,7 @@ static bool dnl_may_repeat(const dnl_kernel_desc *desc)
 
 /* A transposition goes down the columns, which is the way that its source runs. Single rows are
  * slow to gather, so where it can it ends with four that overlap those before. */
-static void dnl_emit_transposed_column(dnl_lowering *epilogue, int rows, int cols)
+DNL_COLD static void dnl_emit_transposed_column(dnl_lowering *epilogue, int rows, int cols)
 {
     enum { LOW = 4 };
     dnl_x86 *x = epilogue->g->x;
@@ -8513,7 +8524,8 @@ static void dnl_emit_transposed_column(dnl_lowering *epilogue, int rows, int col
 }
 
 /* Returns where the function starts. */
-static dnl_label dnl_emit_kernel(dnl_x86 *x, const dnl_kernel_desc *desc, dnl_convention convention)
+DNL_COLD static dnl_label dnl_emit_kernel(dnl_x86 *x, const dnl_kernel_desc *desc,
+                                          dnl_convention convention)
 {
     dnl_generator g = {x, desc, x->width / 4, 0, false};
     dnl_lowering epilogue;
@@ -8578,7 +8590,7 @@ static int dnl_vector_registers(const dnl_backend *backend)
     return backend->lanes == 16 ? 32 : 16;
 }
 
-static dnl_format dnl_vector_format(const dnl_backend *backend, const dnl_product *p)
+DNL_COLD static dnl_format dnl_vector_format(const dnl_backend *backend, const dnl_product *p)
 {
     unsigned features = backend->cpu->features;
     bool avx512 = backend->lanes == 16;
@@ -8612,8 +8624,8 @@ static double dnl_step_instructions(dnl_format format, int rows, int vectors)
 }
 
 /* One step of a tile of rows x vectors multiplies, which loads rows + vectors operands. */
-static double dnl_step_cycles(const dnl_backend *backend, const dnl_product *p,
-                              const dnl_tile *tile, int rows, int vectors)
+DNL_COLD static double dnl_step_cycles(const dnl_backend *backend, const dnl_product *p,
+                                       const dnl_tile *tile, int rows, int vectors)
 {
     enum { MANY_ROWS = 40 };
     int group_bytes = tile->format.group * dnl_type_size(tile->format.b);
@@ -8644,8 +8656,8 @@ static double dnl_broadcast_tile_cycles(const dnl_backend *backend, const dnl_pr
            dnl_tile_overhead + rows * vectors * (tile->chains - 0.75);
 }
 
-static double dnl_broadcast_cycles(const dnl_backend *backend, const dnl_product *p,
-                                   const dnl_tile *tile)
+DNL_COLD static double dnl_broadcast_cycles(const dnl_backend *backend, const dnl_product *p,
+                                            const dnl_tile *tile)
 {
     int64_t row_tiles = dnl_div_up(p->m, tile->mr), tall = p->m % row_tiles, wide = p->n / tile->nr;
     int low = (int)(p->m / row_tiles), vectors = tile->nr / backend->lanes;
@@ -8659,8 +8671,8 @@ static double dnl_broadcast_cycles(const dnl_backend *backend, const dnl_product
 }
 
 /* Tries each width, with as many rows as then fit in the registers. */
-static void dnl_choose_broadcast_tile(const dnl_backend *backend, const dnl_product *p,
-                                      dnl_tile *best)
+DNL_COLD static void dnl_choose_broadcast_tile(const dnl_backend *backend, const dnl_product *p,
+                                               dnl_tile *best)
 {
     int registers = dnl_vector_registers(backend);
     int64_t widest = dnl_min(DNL_MAX_TILE_VECTORS, dnl_div_up(p->n, backend->lanes));
@@ -8686,7 +8698,8 @@ static void dnl_choose_broadcast_tile(const dnl_backend *backend, const dnl_prod
     }
 }
 
-static void dnl_choose_dot_tile(const dnl_backend *backend, const dnl_product *p, dnl_tile *tile)
+DNL_COLD static void dnl_choose_dot_tile(const dnl_backend *backend, const dnl_product *p,
+                                         dnl_tile *tile)
 {
     int registers = dnl_vector_registers(backend);
     int64_t cols = dnl_min(p->n, backend->lanes);
@@ -8794,7 +8807,7 @@ typedef struct dnl_amx {
 } dnl_amx;
 
 /* reg = min(reg, limit) */
-static void dnl_emit_min(dnl_x86 *x, int reg, dnl_rm limit)
+DNL_COLD static void dnl_emit_min(dnl_x86 *x, int reg, dnl_rm limit)
 {
     dnl_x86_rm(x, DNL_X_CMP, reg, limit);
     dnl_x86_rm(x, DNL_X_CMOVG, reg, limit);
@@ -8824,7 +8837,7 @@ static dnl_tile_config dnl_tile_config_for(const dnl_kernel_desc *desc, int heig
 }
 
 /* This also makes the sums zero. */
-static void dnl_emit_configure(const dnl_amx *amx)
+DNL_COLD static void dnl_emit_configure(const dnl_amx *amx)
 {
     dnl_x86 *x = amx->g->x;
     const dnl_kernel_desc *desc = amx->g->desc;
@@ -8852,7 +8865,7 @@ static void dnl_emit_configure(const dnl_amx *amx)
 enum { DNL_SUMS = DNL_A, DNL_STOP = DNL_B };
 
 /* The next block lies to the right. Asking for its lines from here spreads the requests out. */
-static void dnl_emit_prefetch_next_block(dnl_generator *g, const dnl_registers *tile)
+DNL_COLD static void dnl_emit_prefetch_next_block(dnl_generator *g, const dnl_registers *tile)
 {
     dnl_x86_ri(g->x, DNL_X_ADD_I, DNL_COL, g->desc->nr);
     dnl_emit_prefetch_output(g, tile);
@@ -8860,7 +8873,7 @@ static void dnl_emit_prefetch_next_block(dnl_generator *g, const dnl_registers *
 }
 
 /* Finishes `rows` rows at a time, for as long as they fit before DNL_STOP. */
-static void dnl_emit_finish_rows(dnl_lowering *epilogue, int rows, int cols)
+DNL_COLD static void dnl_emit_finish_rows(dnl_lowering *epilogue, int rows, int cols)
 {
     dnl_generator *g = epilogue->g;
     dnl_x86 *x = g->x;
@@ -8889,7 +8902,7 @@ static void dnl_emit_finish_rows(dnl_lowering *epilogue, int rows, int cols)
 }
 
 /* The same for all the rows, if the pending block is one of those with `cols` columns. */
-static void dnl_emit_finish_block(dnl_lowering *epilogue, int cols, bool is_tail)
+DNL_COLD static void dnl_emit_finish_block(dnl_lowering *epilogue, int cols, bool is_tail)
 {
     dnl_x86 *x = epilogue->g->x;
     const dnl_kernel_desc *desc = epilogue->g->desc;
@@ -8904,7 +8917,7 @@ static void dnl_emit_finish_block(dnl_lowering *epilogue, int cols, bool is_tail
 
 /* The subroutine that finishes the pending rows before the one in DNL_TEMP. Every loop calls it, so
  * the epilogue is written once, and it keeps their registers. */
-static dnl_label dnl_emit_finisher(dnl_generator *g)
+DNL_COLD static dnl_label dnl_emit_finisher(dnl_generator *g)
 {
     static const int kept[] = {DNL_ROW, DNL_COL, DNL_A, DNL_B, DNL_COUNTER, DNL_TERMS, DNL_PAIR};
     const int pushed = 8 * (1 + DNL_COUNT(kept)); /* with the return address */
@@ -8937,7 +8950,7 @@ static dnl_label dnl_emit_finisher(dnl_generator *g)
 }
 
 /* Finishes one of `parts` equal shares of a block, if any of it is still pending. */
-static void dnl_emit_finish_share(const dnl_amx *amx, int64_t parts)
+DNL_COLD static void dnl_emit_finish_share(const dnl_amx *amx, int64_t parts)
 {
     dnl_x86 *x = amx->g->x;
     int64_t rows = dnl_round_up(dnl_div_up(2 * (int64_t)amx->height, parts), DNL_ROWS_A_PASS);
@@ -8962,7 +8975,8 @@ static dnl_vector_op dnl_tile_multiply(dnl_format format)
 }
 
 /* A tile's address is that of its first row, with the stride as the index. */
-static void dnl_emit_tile_move(dnl_x86 *x, dnl_vector_op op, int tile, dnl_rm at, int64_t stride)
+DNL_COLD static void dnl_emit_tile_move(dnl_x86 *x, dnl_vector_op op, int tile, dnl_rm at,
+                                        int64_t stride)
 {
     dnl_x86_ri(x, DNL_X_MOV_I, DNL_TEMP, stride);
     dnl_x86_tm(x, op, tile, dnl_indexed(at.base, DNL_TEMP, 0, at.offset));
@@ -8970,7 +8984,7 @@ static void dnl_emit_tile_move(dnl_x86 *x, dnl_vector_op op, int tile, dnl_rm at
 
 /* One step along k. Tiles are not renamed, so a load waits for the last multiply that read its
  * register. Each therefore comes as late as it can, and runs behind the multiply before it. */
-static void dnl_emit_amx_step(dnl_generator *g, const void *state, int step)
+DNL_COLD static void dnl_emit_amx_step(dnl_generator *g, const void *state, int step)
 {
     const dnl_amx *amx = (const dnl_amx *)state;
     const dnl_kernel_desc *desc = g->desc;
@@ -9001,7 +9015,7 @@ static void dnl_emit_amx_step(dnl_generator *g, const void *state, int step)
 
 /* Makes the block the pending one, and clears its tiles for the next. Where two tiles overlap, they
  * store the same sums. */
-static void dnl_emit_hand_over(const dnl_amx *amx)
+DNL_COLD static void dnl_emit_hand_over(const dnl_amx *amx)
 {
     dnl_x86 *x = amx->g->x;
     DNL_MARK(x, "store the sums, which are now pending");
@@ -9027,7 +9041,7 @@ static void dnl_emit_hand_over(const dnl_amx *amx)
     }
 }
 
-static void dnl_emit_amx_block(dnl_amx *amx, int64_t cols)
+DNL_COLD static void dnl_emit_amx_block(dnl_amx *amx, int64_t cols)
 {
     const dnl_kernel_desc *desc = amx->g->desc;
     int groups = desc->granule / desc->format.group;
@@ -9050,7 +9064,7 @@ static void dnl_emit_amx_block(dnl_amx *amx, int64_t cols)
 
 /* Finds the block's last tile: at its usual place, or higher if the call's rows end before it does,
  * but never above the first row of all. */
-static void dnl_emit_place_last_tile(const dnl_amx *amx)
+DNL_COLD static void dnl_emit_place_last_tile(const dnl_amx *amx)
 {
     dnl_x86 *x = amx->g->x;
     dnl_x86_rm(x, DNL_X_MOV, DNL_LOADS, DNL_ARGUMENT(rows));
@@ -9066,7 +9080,7 @@ static void dnl_emit_place_last_tile(const dnl_amx *amx)
 }
 
 /* Rows of blocks that are `down` tiles high, for as long as the last of those has a row to do. */
-static void dnl_emit_amx_rows(dnl_amx *amx, int down)
+DNL_COLD static void dnl_emit_amx_rows(dnl_amx *amx, int down)
 {
     dnl_x86 *x = amx->g->x;
     const dnl_kernel_desc *desc = amx->g->desc;
@@ -9095,8 +9109,8 @@ static void dnl_emit_amx_rows(dnl_amx *amx, int down)
 }
 
 /* Returns where the function starts. k must not be 0. */
-static dnl_label dnl_emit_amx_kernel(dnl_x86 *x, const dnl_kernel_desc *desc,
-                                     dnl_convention convention)
+DNL_COLD static dnl_label dnl_emit_amx_kernel(dnl_x86 *x, const dnl_kernel_desc *desc,
+                                              dnl_convention convention)
 {
     dnl_generator g = {x, desc, DNL_AMX_COLS, 0, false};
     bool exact = desc->row_counts == DNL_ROWS_EXACT;
@@ -9149,7 +9163,7 @@ enum {
 };
 
 /* Returns false if the tiles cannot take these types. */
-static bool dnl_amx_format(const dnl_cpu *cpu, const dnl_product *p, dnl_format *format)
+DNL_COLD static bool dnl_amx_format(const dnl_cpu *cpu, const dnl_product *p, dnl_format *format)
 {
     dnl_format same = {p->a, p->b, 4 / dnl_type_size(p->a)}, bf16 = {DNL_BF16, DNL_BF16, 2};
     *format = same;
@@ -9170,7 +9184,8 @@ static int64_t dnl_amx_step_groups(int64_t groups)
     return dnl_div_up(groups, dnl_div_up(groups, DNL_AMX_ROWS));
 }
 
-static double dnl_amx_cycles(const dnl_cpu *cpu, const dnl_product *p, const dnl_tile *tile)
+DNL_COLD static double dnl_amx_cycles(const dnl_cpu *cpu, const dnl_product *p,
+                                      const dnl_tile *tile)
 {
     int64_t steps = dnl_div_up(p->k, tile->granule), groups = tile->granule / tile->format.group;
     int64_t row_tiles = dnl_div_up(p->m, DNL_AMX_ROWS), col_tiles = dnl_div_up(p->n, DNL_AMX_COLS);
@@ -9250,7 +9265,8 @@ static dnl_label dnl_x86_emit(dnl_x86_backend *self, const dnl_kernel_desc *desc
     return dnl_emit_amx_kernel(&self->x, desc, self->convention);
 }
 
-static void dnl_x86_build(dnl_backend *base, const dnl_kernel_desc *desc, dnl_kernel *kernel)
+DNL_COLD static void dnl_x86_build(dnl_backend *base, const dnl_kernel_desc *desc,
+                                   dnl_kernel *kernel)
 {
     dnl_x86_backend *self = (dnl_x86_backend *)base;
     dnl_entry *entry = (dnl_entry *)dnl_arena_take(self->x.arena, sizeof *entry);
@@ -9286,7 +9302,7 @@ static void dnl_x86_start(dnl_x86_backend *self, dnl_isa isa, const dnl_cpu *cpu
 }
 
 /* Maps the code, and points each kernel at its own. Returns null, or why that cannot be done. */
-static const char *dnl_x86_finish(dnl_x86_backend *self, dnl_pages *pages, dnl_info *info)
+DNL_COLD static const char *dnl_x86_finish(dnl_x86_backend *self, dnl_pages *pages, dnl_info *info)
 {
     dnl_x86 *x = &self->x;
     if (self->base.isa == DNL_ISA_AMX && !self->uses_tiles)
@@ -9826,7 +9842,7 @@ DNL_COLD static dnl_dim dnl_remove_dim(dnl_space *space, int index)
 }
 
 /* Whether, in every slot, a step along `outer` is a whole walk along `inner`. */
-static bool dnl_continues(const dnl_dim *outer, const dnl_dim *inner)
+DNL_COLD static bool dnl_continues(const dnl_dim *outer, const dnl_dim *inner)
 {
     for (int slot = 0; slot < DNL_MAX_SLOTS; slot++)
         if (outer->stride[slot] != inner->stride[slot] * inner->size)
@@ -9835,7 +9851,7 @@ static bool dnl_continues(const dnl_dim *outer, const dnl_dim *inner)
 }
 
 /* Leaves as few dimensions as will do. Returns false if there is nothing to write. */
-static bool dnl_simplify(dnl_space *space)
+DNL_COLD static bool dnl_simplify(dnl_space *space)
 {
     for (int i = space->rank - 1; i >= 0; i--) {
         if (space->dim[i].size == 0 && !space->dim[i].reduced)
@@ -10110,7 +10126,7 @@ DNL_COLD static bool dnl_same_layout(const dnl_tensor *a, const dnl_tensor *b)
 
 /* Tensors with gaps may interleave, so those are only known to meet if they start at one address.
  * Of a dynamic op's, only the part that every run uses is known to be there. */
-static dnl_conflict dnl_conflict_between(const dnl_setup *s, int output, int other)
+DNL_COLD static dnl_conflict dnl_conflict_between(const dnl_setup *s, int output, int other)
 {
     dnl_frame least;
     least.batch = least.length = 1;
@@ -10194,7 +10210,7 @@ static dnl_isa dnl_best_isa(const dnl_cpu *cpu, dnl_isa cap)
     return cap != DNL_ISA_BEST && cap < isa ? cap : isa;
 }
 
-static dnl_op *dnl_new_op(const dnl_options *options, dnl_isa isa)
+DNL_COLD static dnl_op *dnl_new_op(const dnl_options *options, dnl_isa isa)
 {
     dnl_arena arena = {options->allocator, NULL, false};
     dnl_op *op = (dnl_op *)dnl_arena_take(&arena, sizeof *op);
@@ -10259,8 +10275,9 @@ static bool dnl_follow_recipe(dnl_setup *s, dnl_recipe *recipe, const void *desc
     return valid && !*unusable;
 }
 
-static dnl_op *dnl_create_on(dnl_isa isa, dnl_recipe *recipe, const void *desc,
-                             const dnl_options *options, dnl_error *error, const char **unusable)
+DNL_COLD static dnl_op *dnl_create_on(dnl_isa isa, dnl_recipe *recipe, const void *desc,
+                                      const dnl_options *options, dnl_error *error,
+                                      const char **unusable)
 {
     dnl_op *op = dnl_new_op(options, isa);
     dnl_arena temporary = {options->allocator, NULL, false};
@@ -10409,14 +10426,14 @@ static int dnl_densest_dim(const dnl_space *space, int slot)
 /* A transposition writes down a block's rows. A square block uses whole cache lines and few pages
  * on both sides. But rows that are a large power of two apart share a few of L1's sets, and the
  * stores stall unless those can hold them all. */
-static int64_t dnl_transposed_rows(int64_t row_stride)
+DNL_COLD static int64_t dnl_transposed_rows(int64_t row_stride)
 {
     enum { SQUARE = 128, ONE_TILE = 16 };
     return dnl_min(dnl_max(dnl_rows_in_l1(row_stride), ONE_TILE), SQUARE);
 }
 
 /* Chooses the dimensions and blocks, and returns the method. */
-static dnl_method dnl_plan_mapper(dnl_mapper *m, dnl_type type)
+DNL_COLD static dnl_method dnl_plan_mapper(dnl_mapper *m, dnl_type type)
 {
     dnl_space *space = &m->outer;
     m->cols = dnl_remove_dim(space, dnl_densest_dim(space, DNL_SLOT_DST));
@@ -10435,7 +10452,7 @@ static dnl_method dnl_plan_mapper(dnl_mapper *m, dnl_type type)
     return transposes ? DNL_METHOD_TRANSPOSE : DNL_METHOD_MAP;
 }
 
-static void dnl_build_map_kernels(dnl_setup *s, dnl_mapper *m, dnl_kernel_desc *desc)
+DNL_COLD static void dnl_build_map_kernels(dnl_setup *s, dnl_mapper *m, dnl_kernel_desc *desc)
 {
     for (int last = 0; last < 2; last++) {
         desc->rows = m->block_rows;
@@ -10493,7 +10510,8 @@ DNL_COLD static const dnl_mapper *dnl_build_mapper(dnl_setup *s, dnl_space *spac
     return m;
 }
 
-static void dnl_add_mapper(dnl_setup *s, dnl_space *space, dnl_route route, dnl_map_program map)
+DNL_COLD static void dnl_add_mapper(dnl_setup *s, dnl_space *space, dnl_route route,
+                                    dnl_map_program map)
 {
     const dnl_mapper *m = dnl_build_mapper(s, space, route, map);
     if (!m)
@@ -10745,7 +10763,7 @@ DNL_COLD static bool dnl_add_quantization(dnl_setup *s, const dnl_quantization *
     return true;
 }
 
-static bool dnl_has_scales(const dnl_quantization *q)
+DNL_COLD static bool dnl_has_scales(const dnl_quantization *q)
 {
     return dnl_is_given(&q->src_scale) || dnl_is_given(&q->weights_scale) ||
            dnl_is_given(&q->dst_scale);
@@ -10805,7 +10823,7 @@ static dnl_value dnl_with_operand(dnl_program *p, const dnl_output *out, dnl_lan
 /* From the sum of (a + shift) * b to that of (a - za) * (b - zb), which is less by
  *
  *     (za + shift) * sum(b)  +  zb * (sum(a) - depth * za) */
-static dnl_value dnl_remove_zero_points(dnl_program *p, const dnl_output *out, dnl_value x)
+DNL_COLD static dnl_value dnl_remove_zero_points(dnl_program *p, const dnl_output *out, dnl_value x)
 {
     if (out->weights_sums) {
         dnl_value zero = out->src_zero ? dnl_load_operand(p, out, out->src_zero) : DNL_NO_VALUE;
@@ -10856,7 +10874,7 @@ static dnl_value dnl_apply_post_ops(dnl_program *p, const dnl_output *out, dnl_v
 }
 
 /* Whether anything calls for the sum as a float. If not, its bits may go straight to dst. */
-static bool dnl_needs_floats(const dnl_output *out)
+DNL_COLD static bool dnl_needs_floats(const dnl_output *out)
 {
     for (int i = 0; i < DNL_MAX_POST; i++)
         if (out->post[i])
@@ -10996,7 +11014,7 @@ static inline bool dnl_moves_as_bits(dnl_type from, dnl_type to)
 }
 
 /* Fills in `to`, for a packer that has everything before it. */
-static void dnl_lay_out_pack(dnl_packer *p, dnl_type type, int group, int lanes)
+DNL_COLD static void dnl_lay_out_pack(dnl_packer *p, dnl_type type, int group, int lanes)
 {
     int64_t group_bytes = (int64_t)group * dnl_type_size(type);
     int64_t groups = dnl_round_up(p->block_k, p->granule) / group;
@@ -11079,8 +11097,8 @@ static inline int dnl_shift_between(dnl_type from, dnl_type to)
 
 /* Converts `count` neighbours along k and stores them as one group. They come as one word from a
  * transposition or by groups, and are otherwise loaded one by one. */
-static void dnl_write_pack_program(dnl_program *p, const dnl_packer *packer, bool transposes,
-                                   int group, int count)
+DNL_COLD static void dnl_write_pack_program(dnl_program *p, const dnl_packer *packer,
+                                            bool transposes, int group, int count)
 {
     dnl_type from = packer->from.type, to = packer->to.type;
     int size = dnl_type_size(to);
@@ -11124,7 +11142,8 @@ static void dnl_build_pack_kernel(dnl_backend *backend, const dnl_packer *p, dnl
     desc->program = NULL;
 }
 
-static void dnl_build_line_packer(dnl_backend *backend, dnl_packer *p, dnl_kernel_desc *desc)
+DNL_COLD static void dnl_build_line_packer(dnl_backend *backend, dnl_packer *p,
+                                           dnl_kernel_desc *desc)
 {
     int group = p->by_groups ? p->to.group : 1;
     dnl_layout from = {p->from.line, p->from.k * group, false};
@@ -11144,7 +11163,8 @@ static void dnl_build_line_packer(dnl_backend *backend, dnl_packer *p, dnl_kerne
     }
 }
 
-static void dnl_build_panel_packer(dnl_backend *backend, dnl_packer *p, dnl_kernel_desc *desc)
+DNL_COLD static void dnl_build_panel_packer(dnl_backend *backend, dnl_packer *p,
+                                            dnl_kernel_desc *desc)
 {
     int group = p->to.group;
     dnl_layout from = {p->from.k * group, p->from.line, false}, to = {p->to.k, p->to.line, true};
@@ -11279,8 +11299,8 @@ static inline int64_t dnl_factor_bytes(const dnl_factor *f, int64_t lines, int64
 }
 
 /* Whether a kernel can read the factor's lines as they are, with no padding along k. */
-static bool dnl_has_whole_groups(const dnl_problem *p, const dnl_view *view, dnl_type type,
-                                 const dnl_tile *tile)
+DNL_COLD static bool dnl_has_whole_groups(const dnl_problem *p, const dnl_view *view, dnl_type type,
+                                          const dnl_tile *tile)
 {
     int granule = dnl_granule(tile);
     return view->type == type && dnl_k_is_adjacent(view) && p->k % granule == 0 &&
@@ -11358,7 +11378,7 @@ static inline bool dnl_straddles(const dnl_view *view, dnl_access access, int64_
 }
 
 /* A tile must not evict its own rows: A's, nor dst's where k is too short to hide the stores. */
-static int dnl_most_tile_rows(const dnl_problem *p)
+DNL_COLD static int dnl_most_tile_rows(const dnl_problem *p)
 {
     enum { SHORT_K = 64 };
     return (int)dnl_min(dnl_rows_in_l1(p->a.constant ? 0 : p->a.view.line),
@@ -11427,7 +11447,7 @@ DNL_COLD static bool dnl_price_method(const dnl_backend *backend, const dnl_prob
     return true;
 }
 
-static dnl_plan dnl_choose_method(const dnl_backend *backend, const dnl_problem *p)
+DNL_COLD static dnl_plan dnl_choose_method(const dnl_backend *backend, const dnl_problem *p)
 {
     dnl_plan best, other;
     dnl_price_method(backend, p, DNL_METHOD_BROADCAST, &best);
@@ -11479,8 +11499,8 @@ typedef struct dnl_played_worker {
 } dnl_played_worker;
 
 /* When the last worker would finish, with blocks of mc x nc. */
-static double dnl_finish_time(const dnl_cpu *cpu, const dnl_problem *p, const dnl_plan *plan,
-                              int64_t mc, int64_t nc)
+DNL_COLD static double dnl_finish_time(const dnl_cpu *cpu, const dnl_problem *p,
+                                       const dnl_plan *plan, int64_t mc, int64_t nc)
 {
     const double slow_core = 0.03; /* the share of a task to allow for one */
     /* A cut between columns interrupts each row of dst, and of a B that is read in place. */
@@ -11523,7 +11543,8 @@ static double dnl_finish_time(const dnl_cpu *cpu, const dnl_problem *p, const dn
     return last + slow_core * (double)(mc * nc) * element;
 }
 
-static void dnl_share_among_workers(const dnl_cpu *cpu, const dnl_problem *p, dnl_plan *plan)
+DNL_COLD static void dnl_share_among_workers(const dnl_cpu *cpu, const dnl_problem *p,
+                                             dnl_plan *plan)
 {
     enum { PLENTY = 12 }; /* with so many tasks for each worker, the last one hardly matters */
     int64_t most = PLENTY * (int64_t)plan->workers / (p->batch * plan->splits);
@@ -11596,7 +11617,8 @@ static inline bool dnl_prefers_to_keep_a(const dnl_plan *plan)
 /* ---- Along k --------------------------------------------------------------------------------- */
 
 /* Each further block of k is another trip through memory for the sums, so long is good. */
-static int64_t dnl_longest_kc(const dnl_cpu *cpu, const dnl_problem *p, const dnl_plan *plan)
+DNL_COLD static int64_t dnl_longest_kc(const dnl_cpu *cpu, const dnl_problem *p,
+                                       const dnl_plan *plan)
 {
     enum { FEW_ROWS = 48, SHORT_KC = 256 };
     const dnl_tile *tile = &plan->tile;
@@ -11637,7 +11659,7 @@ static int64_t dnl_longest_kc(const dnl_cpu *cpu, const dnl_problem *p, const dn
 }
 
 /* A small output has too few tiles to share among threads, so they share k instead. */
-static int dnl_choose_splits(const dnl_problem *p, const dnl_plan *plan)
+DNL_COLD static int dnl_choose_splits(const dnl_problem *p, const dnl_plan *plan)
 {
     enum { MAX_SPLITS = 16, SMALL_SIDE = 128, SHORTEST_SPLIT = 256, CYCLES_A_SPLIT = 50000 };
     int splits = 1;
@@ -11649,7 +11671,7 @@ static int dnl_choose_splits(const dnl_problem *p, const dnl_plan *plan)
     return splits;
 }
 
-static void dnl_choose_kc(const dnl_cpu *cpu, const dnl_problem *p, dnl_plan *plan)
+DNL_COLD static void dnl_choose_kc(const dnl_cpu *cpu, const dnl_problem *p, dnl_plan *plan)
 {
     int64_t most = dnl_longest_kc(cpu, p, plan);
     int64_t unit = plan->tile.granule ? plan->tile.granule : most < 256 ? 8 : 64;
@@ -11668,8 +11690,8 @@ static inline bool dnl_a_stays(const dnl_cpu *cpu, const dnl_plan *plan, int64_t
 
 /* Each block of columns is another pass over A. Where those passes are cheap, narrow blocks leave
  * more of the caches to the rest. */
-static int64_t dnl_widest_nc(const dnl_cpu *cpu, const dnl_problem *p, const dnl_plan *plan,
-                             bool beyond_l2)
+DNL_COLD static int64_t dnl_widest_nc(const dnl_cpu *cpu, const dnl_problem *p,
+                                      const dnl_plan *plan, bool beyond_l2)
 {
     enum { SHORT_K = 192 };
     int64_t budget = dnl_b_block_budget(cpu);
@@ -11690,8 +11712,8 @@ static int64_t dnl_widest_nc(const dnl_cpu *cpu, const dnl_problem *p, const dnl
 }
 
 /* A call takes a chunk of rows when the next one is to be prefetched or packed in between. */
-static void dnl_choose_chunk(const dnl_cpu *cpu, const dnl_problem *p, dnl_plan *plan,
-                             bool beyond_l2)
+DNL_COLD static void dnl_choose_chunk(const dnl_cpu *cpu, const dnl_problem *p, dnl_plan *plan,
+                                      bool beyond_l2)
 {
     enum { TILES = 8, TRANSPOSED_ROWS = 16 };
     int64_t mr = plan->tile.mr, line = plan->kc * dnl_type_size(plan->tile.format.a);
@@ -11716,7 +11738,8 @@ static void dnl_choose_chunk(const dnl_cpu *cpu, const dnl_problem *p, dnl_plan 
 /* Packing repays a B that is not aligned, or whose rows crowd into few cache sets: a wide tile can
  * afford to take them from L2, and a narrow one cannot. It never repays a run with very
  * few rows. */
-static void dnl_choose_when_to_pack_b(const dnl_cpu *cpu, const dnl_problem *p, dnl_plan *plan)
+DNL_COLD static void dnl_choose_when_to_pack_b(const dnl_cpu *cpu, const dnl_problem *p,
+                                               dnl_plan *plan)
 {
     enum { FEW_ROWS_OF_TILES = 32, WIDE = 48, PAGE = 4096 };
     if (!plan->kernel_packs_b || plan->tile.format.group > 1 || dnl_keeps_partials(p, plan))
@@ -12127,8 +12150,8 @@ static dnl_type dnl_slot_type(const dnl_setup *s, const dnl_route *route, int sl
     return s->operands[slot == DNL_SLOT_NEW ? route->constant : slot].tensor.type;
 }
 
-static dnl_factor dnl_factor_of(const dnl_setup *s, const dnl_contraction *c, int side,
-                                const dnl_dim *lines)
+DNL_COLD static dnl_factor dnl_factor_of(const dnl_setup *s, const dnl_contraction *c, int side,
+                                         const dnl_dim *lines)
 {
     int slot = side == DNL_SLOT_A ? c->route.a : c->route.b;
     dnl_type type = dnl_slot_type(s, &c->route, slot);
@@ -12165,8 +12188,8 @@ DNL_COLD static void dnl_fill_problem(const dnl_setup *s, const dnl_contraction 
 }
 
 /* Shares out the space's dimensions among c's m, n, k, batch and k_batch. */
-static void dnl_pose_problem(const dnl_setup *s, const dnl_space *space, const dnl_output *out,
-                             dnl_contraction *c, dnl_problem *p)
+DNL_COLD static void dnl_pose_problem(const dnl_setup *s, const dnl_space *space,
+                                      const dnl_output *out, dnl_contraction *c, dnl_problem *p)
 {
     dnl_space *rest = &c->batch;
     int a_size = dnl_type_size(dnl_slot_type(s, &c->route, c->route.a));
@@ -12186,7 +12209,7 @@ static void dnl_pose_problem(const dnl_setup *s, const dnl_space *space, const d
 }
 
 /* Exchanges the factors: the transpose of dst is B^T * A^T. */
-static void dnl_swap_factors(dnl_space *space, dnl_route *route)
+DNL_COLD static void dnl_swap_factors(dnl_space *space, dnl_route *route)
 {
     int a = route->a;
     route->a = route->b;
@@ -12199,8 +12222,8 @@ static void dnl_swap_factors(dnl_space *space, dnl_route *route)
 }
 
 /* Prices the product both ways round, and poses the cheaper. */
-static void dnl_orient(const dnl_setup *s, dnl_space *space, const dnl_output *out,
-                       dnl_contraction *c, dnl_problem *p)
+DNL_COLD static void dnl_orient(const dnl_setup *s, dnl_space *space, const dnl_output *out,
+                                dnl_contraction *c, dnl_problem *p)
 {
     dnl_pose_problem(s, space, out, c, p);
     c->plan = dnl_choose_method(s->backend, p);
@@ -12240,7 +12263,7 @@ static void dnl_run_prepack(const void *plan, const dnl_frame *frame)
 }
 
 /* Adds that stage, and gives the contraction the strides of the packed copy. */
-static void dnl_prepack_side(dnl_setup *s, dnl_contraction *c, int index, dnl_side *side)
+DNL_COLD static void dnl_prepack_side(dnl_setup *s, dnl_contraction *c, int index, dnl_side *side)
 {
     dnl_prepack *pre = (dnl_prepack *)dnl_keep(s, sizeof *pre);
     if (!pre)
@@ -12306,8 +12329,9 @@ DNL_COLD static dnl_view dnl_build_side(dnl_setup *s, dnl_contraction *c, const 
 /* ---- Kernels --------------------------------------------------------------------------------- */
 
 /* Builds the sides, and describes the product as one call over all of c's m, n and k. */
-static void dnl_describe_product(dnl_setup *s, dnl_contraction *c, const dnl_problem *p,
-                                 const dnl_output *out, dnl_program *program, dnl_kernel_desc *desc)
+DNL_COLD static void dnl_describe_product(dnl_setup *s, dnl_contraction *c, const dnl_problem *p,
+                                          const dnl_output *out, dnl_program *program,
+                                          dnl_kernel_desc *desc)
 {
     const dnl_plan *plan = &c->plan;
     dnl_view a = dnl_build_side(s, c, p, DNL_SLOT_A), b = dnl_build_side(s, c, p, DNL_SLOT_B);
@@ -12328,7 +12352,8 @@ static void dnl_describe_product(dnl_setup *s, dnl_contraction *c, const dnl_pro
 }
 
 /* Builds only the kernels that some run will call. `desc` has all that they share. */
-static void dnl_build_product_kernels(dnl_setup *s, dnl_contraction *c, dnl_kernel_desc *desc)
+DNL_COLD static void dnl_build_product_kernels(dnl_setup *s, dnl_contraction *c,
+                                               dnl_kernel_desc *desc)
 {
     const dnl_plan *plan = &c->plan;
     const dnl_program *epilogue = desc->program;
@@ -12372,7 +12397,7 @@ static void dnl_build_product_kernels(dnl_setup *s, dnl_contraction *c, dnl_kern
 
 /* Lays out the partial sums after the staging buffers, and returns the scratch that the stage
  * needs. */
-static int64_t dnl_lay_out_partials(const dnl_setup *s, dnl_contraction *c, int64_t steps)
+DNL_COLD static int64_t dnl_lay_out_partials(const dnl_setup *s, dnl_contraction *c, int64_t steps)
 {
     const dnl_plan *plan = &c->plan;
     c->split_blocks = dnl_div_up(steps, plan->splits);
@@ -12449,8 +12474,8 @@ static void dnl_build_contraction(dnl_setup *s, dnl_contraction *c, const dnl_pr
 }
 
 /* The cycles that a contraction would take. */
-static double dnl_price_contraction(dnl_setup *s, dnl_space space, dnl_route route,
-                                    const dnl_output *out)
+DNL_COLD static double dnl_price_contraction(dnl_setup *s, dnl_space space, dnl_route route,
+                                             const dnl_output *out)
 {
     dnl_contraction *c = (dnl_contraction *)dnl_arena_take(&s->temporary, sizeof *c);
     dnl_problem p;
@@ -12618,8 +12643,8 @@ DNL_COLD static int dnl_add_factor_sums(dnl_setup *s, dnl_contraction *c, int si
 
 /* Adds a product, and whatever sums its zero points need. The space has dst's `rank` dimensions
  * first, and the strides of A and B. */
-static void dnl_add_product(dnl_setup *s, dnl_space *space, int rank, dnl_route route,
-                            dnl_output *out)
+DNL_COLD static void dnl_add_product(dnl_setup *s, dnl_space *space, int rank, dnl_route route,
+                                     dnl_output *out)
 {
     dnl_attach_operands(s, space, rank);
     dnl_problem problem;
@@ -12671,7 +12696,8 @@ typedef struct dnl_backward {
 } dnl_backward;
 
 /* Gives slots to the gradient that the pass writes, to diff_dst as A and the other factor as B. */
-static bool dnl_add_backward(dnl_setup *s, const dnl_backward *b, dnl_route *route, dnl_output *out)
+DNL_COLD static bool dnl_add_backward(dnl_setup *s, const dnl_backward *b, dnl_route *route,
+                                      dnl_output *out)
 {
     bool of_data = b->pass == DNL_BACKWARD_DATA;
     const dnl_tensor *written = of_data ? b->src : b->weights;
@@ -12713,7 +12739,7 @@ static bool dnl_add_bias_gradient_slot(dnl_setup *s, const dnl_tensor *bias, int
 }
 
 /* The bias's gradient gets those post-ops of the weights' that mean the same for any shape. */
-static dnl_output dnl_bias_gradient_output(const dnl_output *weights, dnl_type type)
+DNL_COLD static dnl_output dnl_bias_gradient_output(const dnl_output *weights, dnl_type type)
 {
     dnl_output out = *weights;
     out.type = type;
@@ -12835,7 +12861,7 @@ typedef struct dnl_layer {
 } dnl_layer;
 
 /* Sees weights of shape [outputs, C * H * W] as [outputs, C, H, W]. */
-static dnl_tensor dnl_unflattened(const dnl_tensor *weights, const dnl_tensor *src)
+DNL_COLD static dnl_tensor dnl_unflattened(const dnl_tensor *weights, const dnl_tensor *src)
 {
     dnl_tensor view = *weights;
     int64_t stride = weights->shape[1] > 1 ? weights->strides[1] : 0;
@@ -12848,7 +12874,8 @@ static dnl_tensor dnl_unflattened(const dnl_tensor *weights, const dnl_tensor *s
     return view;
 }
 
-static bool dnl_check_layer(dnl_setup *s, const dnl_inner_product_desc *desc, dnl_layer *layer)
+DNL_COLD static bool dnl_check_layer(dnl_setup *s, const dnl_inner_product_desc *desc,
+                                     dnl_layer *layer)
 {
     const dnl_tensor *src = &desc->src, *weights = &desc->weights;
     if (!dnl_check_matrix(s, src, "src") || !dnl_check_matrix(s, weights, "weights"))
@@ -12871,7 +12898,8 @@ static bool dnl_check_layer(dnl_setup *s, const dnl_inner_product_desc *desc, dn
 }
 
 /* The dimensions of the tensor that the pass writes, and then those that it sums over. */
-static void dnl_layer_space(const dnl_layer *layer, dnl_pass pass, bool dynamic, dnl_space *space)
+DNL_COLD static void dnl_layer_space(const dnl_layer *layer, dnl_pass pass, bool dynamic,
+                                     dnl_space *space)
 {
     enum { BATCH, OUTPUTS, INPUTS };
     /* clang-format off */
@@ -12913,9 +12941,9 @@ static bool dnl_layer_forward(dnl_setup *s, const dnl_inner_product_desc *desc,
 }
 
 /* diff_bias is the sum of diff_dst over the batch. */
-static bool dnl_add_bias_gradient(dnl_setup *s, const dnl_inner_product_desc *desc,
-                                  const dnl_layer *layer, dnl_route route,
-                                  const dnl_output *weights_out)
+DNL_COLD static bool dnl_add_bias_gradient(dnl_setup *s, const dnl_inner_product_desc *desc,
+                                           const dnl_layer *layer, dnl_route route,
+                                           const dnl_output *weights_out)
 {
     const dnl_tensor *bias = &desc->bias, *dst = &layer->dst;
     if (!dnl_add_bias_gradient_slot(s, bias, &route.dst))
@@ -12939,7 +12967,7 @@ static bool dnl_add_bias_gradient(dnl_setup *s, const dnl_inner_product_desc *de
 }
 
 /* The post-ops' operands beside flattened weights are flattened too. */
-static void dnl_unflatten_operands(dnl_setup *s, const dnl_layer *layer)
+DNL_COLD static void dnl_unflatten_operands(dnl_setup *s, const dnl_layer *layer)
 {
     for (int slot = DNL_SLOT_FREE; slot < s->op->slots; slot++) {
         dnl_tensor *held = &s->operands[slot].held, matrix = layer->weights;
@@ -12953,8 +12981,8 @@ static void dnl_unflatten_operands(dnl_setup *s, const dnl_layer *layer)
     }
 }
 
-static bool dnl_layer_backward(dnl_setup *s, const dnl_inner_product_desc *desc,
-                               const dnl_layer *layer, dnl_space *space)
+DNL_COLD static bool dnl_layer_backward(dnl_setup *s, const dnl_inner_product_desc *desc,
+                                        const dnl_layer *layer, dnl_space *space)
 {
     dnl_backward backward = {desc->pass,  &layer->src, &layer->weights,
                              &layer->dst, desc->post,  &desc->quantization};
@@ -13152,7 +13180,7 @@ static int64_t dnl_gcd(int64_t a, int64_t b)
 }
 
 /* A number whose product with `a` is 1 modulo `m`. The two have no common factor. */
-static int64_t dnl_modular_inverse(int64_t a, int64_t m)
+DNL_COLD static int64_t dnl_modular_inverse(int64_t a, int64_t m)
 {
     a %= m;
     return a <= 1 ? 1 : (1 + m * (a - dnl_modular_inverse(m, a))) / a;
@@ -13161,7 +13189,8 @@ static int64_t dnl_modular_inverse(int64_t a, int64_t m)
 /* The adjoint of an axis, which spreads each of its outputs over its inputs, is a convolution too,
  * if every stride-th input is taken apart from the rest. Those from `phase` meet only some of the
  * taps, in reverse. Returns the offset of the first of those. */
-static int64_t dnl_phase_of_adjoint(const dnl_axis *forward, int64_t phase, dnl_axis *adjoint)
+DNL_COLD static int64_t dnl_phase_of_adjoint(const dnl_axis *forward, int64_t phase,
+                                             dnl_axis *adjoint)
 {
     int64_t stride = forward->stride, common = dnl_gcd(stride, forward->dilation),
             every = stride / common;
@@ -13698,8 +13727,9 @@ static void dnl_build_patch_movers(dnl_setup *s, const dnl_conv_patch *patch, dn
 
 /* Returns true if it has made the row one run, of pixels that have a single channel. That keeps the
  * lanes full. */
-static bool dnl_patch_row_dims(const dnl_backend *backend, const dnl_conv_patch *patch,
-                               const dnl_conv_problem *p, dnl_dim *pixels, dnl_dim *channels)
+DNL_COLD static bool dnl_patch_row_dims(const dnl_backend *backend, const dnl_conv_patch *patch,
+                                        const dnl_conv_problem *p, dnl_dim *pixels,
+                                        dnl_dim *channels)
 {
     const dnl_axis *x = &p->axis[DNL_X];
     int64_t extent =
@@ -13718,8 +13748,8 @@ static bool dnl_patch_row_dims(const dnl_backend *backend, const dnl_conv_patch 
 }
 
 /* What filling one plane of a patch costs. */
-static double dnl_patch_cycles(const dnl_backend *backend, const dnl_conv_patch *patch,
-                               const dnl_conv_problem *p)
+DNL_COLD static double dnl_patch_cycles(const dnl_backend *backend, const dnl_conv_patch *patch,
+                                        const dnl_conv_problem *p)
 {
     dnl_dim pixels, channels;
     dnl_patch_row_dims(backend, patch, p, &pixels, &channels);
@@ -14317,8 +14347,8 @@ static int64_t dnl_rows_within(const dnl_conv_patch *patch, const dnl_axis *y, i
 
 /* Chooses the folds, and a box whose patch stays in L2 beside the weights. The patch has its type,
  * layout, groups and channels. Neither the folds nor the width depend on the workers. */
-static void dnl_size_patch(const dnl_cpu *cpu, const dnl_conv_problem *p, int64_t widest,
-                           int64_t unit, dnl_conv_patch *patch)
+DNL_COLD static void dnl_size_patch(const dnl_cpu *cpu, const dnl_conv_problem *p, int64_t widest,
+                                    int64_t unit, dnl_conv_patch *patch)
 {
     enum { USUAL_ROWS = 8 };
     const dnl_axis *y = &p->axis[DNL_Y], *x = &p->axis[DNL_X];
@@ -14351,14 +14381,14 @@ static int64_t dnl_most_planes(const dnl_conv_problem *p)
 }
 
 /* The rows in the last box, through all its planes, if it has fewer than the others. */
-static int64_t dnl_rows_in_last_box(const dnl_conv_patch *patch, const dnl_conv_problem *p)
+DNL_COLD static int64_t dnl_rows_in_last_box(const dnl_conv_patch *patch, const dnl_conv_problem *p)
 {
     return patch->planes > 1 ? dnl_most_planes(p) % patch->planes * patch->rows
                              : p->axis[DNL_Y].out % patch->rows;
 }
 
 /* Cuts the rows so that the workers' shares are about equal. That changes no result. */
-static void dnl_share_rows(dnl_convolver *c)
+DNL_COLD static void dnl_share_rows(dnl_convolver *c)
 {
 
     const dnl_conv_problem *p = &c->problem;
@@ -14387,7 +14417,7 @@ static void dnl_share_rows(dnl_convolver *c)
 }
 
 /* Decides whether to prefetch the images, and returns the bytes of that for one block of a box. */
-static double dnl_plan_ahead(const dnl_cpu *cpu, dnl_convolver *c)
+DNL_COLD static double dnl_plan_ahead(const dnl_cpu *cpu, dnl_convolver *c)
 {
     const dnl_conv_problem *p = &c->problem;
     const dnl_conv_patch *patch = &c->patch;
@@ -14454,8 +14484,8 @@ DNL_COLD static void dnl_finish_sum(dnl_program *p, dnl_value sum, const void *o
     dnl_write_output(p, (const dnl_output *)output, sum);
 }
 
-static void dnl_build_finisher(dnl_setup *s, dnl_convolver *c, const dnl_output *out,
-                               int64_t sums_pixel, int64_t sums_channel)
+DNL_COLD static void dnl_build_finisher(dnl_setup *s, dnl_convolver *c, const dnl_output *out,
+                                        int64_t sums_pixel, int64_t sums_channel)
 {
     const dnl_conv_problem *p = &c->problem;
     bool several_rows = c->whole_boxes;
@@ -14476,7 +14506,7 @@ static void dnl_build_finisher(dnl_setup *s, dnl_convolver *c, const dnl_output 
 }
 
 /* Adds the stages of a method that has built its own kernels. */
-static void dnl_add_convolver(dnl_setup *s, dnl_convolver *c)
+DNL_COLD static void dnl_add_convolver(dnl_setup *s, dnl_convolver *c)
 {
     const dnl_conv_problem *p = &c->problem;
     int64_t scratch = c->workers * dnl_conv_worker_bytes(c);
@@ -14621,7 +14651,8 @@ typedef struct dnl_weight_panels {
     dnl_kernel by_taps[DNL_MAX_GROUP][2];    /* [the input's place in its group][the last panel] */
 } dnl_weight_panels;
 
-static void dnl_build_tap_packer(dnl_setup *s, dnl_weight_panels *w, const dnl_conv_problem *p)
+DNL_COLD static void dnl_build_tap_packer(dnl_setup *s, dnl_weight_panels *w,
+                                          const dnl_conv_problem *p)
 {
     const dnl_packer *packer = &w->packer;
     dnl_dim taps = dnl_copy_dim(1, 0, 0);
@@ -14752,8 +14783,8 @@ DNL_COLD static void dnl_store_as_f32(dnl_program *p, dnl_value x, const void *t
 
 /* A map of all the weights to f32, with the given strides for the axes, inputs, outputs
  * and groups. */
-static const dnl_mapper *dnl_build_weight_copy(dnl_setup *s, const dnl_conv_problem *p,
-                                               const int64_t to[DNL_SUMMED_LOOPS + 2])
+DNL_COLD static const dnl_mapper *dnl_build_weight_copy(dnl_setup *s, const dnl_conv_problem *p,
+                                                        const int64_t to[DNL_SUMMED_LOOPS + 2])
 {
     const int64_t sizes[] = {p->axis[DNL_Z].taps, p->axis[DNL_Y].taps, p->axis[DNL_X].taps,
                              p->inputs,           p->outputs,          p->groups};
@@ -14904,15 +14935,15 @@ static void dnl_prepare_direct(const dnl_convolver *c, const char *weights, char
 
 /* Few channels to a group would leave the movers' lanes empty, so a box then takes several groups.
  */
-static int64_t dnl_groups_in_box(const dnl_conv_problem *p, int lanes)
+DNL_COLD static int64_t dnl_groups_in_box(const dnl_conv_problem *p, int lanes)
 {
     return dnl_even_block(
         p->groups, dnl_max(2 * (int64_t)lanes / dnl_max(dnl_min(p->inputs, p->outputs), 1), 1), 1);
 }
 
 /* Folds whatever would leave a seam, and takes enough pixels to fill several register tiles. */
-static void dnl_size_seamless_patch(const dnl_cpu *cpu, const dnl_conv_problem *p,
-                                    dnl_conv_patch *patch)
+DNL_COLD static void dnl_size_seamless_patch(const dnl_cpu *cpu, const dnl_conv_problem *p,
+                                             dnl_conv_patch *patch)
 {
     enum { PIXELS = 96, FEW_PIXELS = 32 };
     const dnl_axis *y = &p->axis[DNL_Y];
@@ -14929,7 +14960,7 @@ static void dnl_size_seamless_patch(const dnl_cpu *cpu, const dnl_conv_problem *
 }
 
 /* Blocks of output channels, and of terms, whose weights stay in L2. */
-static void dnl_block_direct_weights(const dnl_cpu *cpu, dnl_direct *d)
+DNL_COLD static void dnl_block_direct_weights(const dnl_cpu *cpu, dnl_direct *d)
 {
     dnl_convolver *c = &d->base;
     const dnl_conv_problem *p = &c->problem;
@@ -14942,7 +14973,8 @@ static void dnl_block_direct_weights(const dnl_cpu *cpu, dnl_direct *d)
     d->terms_a_call = whole ? terms : dnl_even_block(terms, budget / (per_term * c->tile.nr), 1);
 }
 
-static double dnl_direct_cycles(const dnl_setup *s, const dnl_direct *d, const dnl_product *product)
+DNL_COLD static double dnl_direct_cycles(const dnl_setup *s, const dnl_direct *d,
+                                         const dnl_product *product)
 {
     const double call = 30;
     const dnl_convolver *c = &d->base;
@@ -15006,8 +15038,8 @@ DNL_COLD static bool dnl_plan_direct_by(const dnl_setup *s, const dnl_conv_probl
 }
 
 /* `other` is room to work in. */
-static void dnl_plan_direct(const dnl_setup *s, const dnl_conv_problem *p, dnl_direct *d,
-                            dnl_direct *other)
+DNL_COLD static void dnl_plan_direct(const dnl_setup *s, const dnl_conv_problem *p, dnl_direct *d,
+                                     dnl_direct *other)
 {
     enum { SHORT_ROW = 40 };
     bool short_rows = p->axis[DNL_X].out <= SHORT_ROW && !p->dynamic_width;
@@ -15025,7 +15057,7 @@ static void dnl_plan_direct(const dnl_setup *s, const dnl_conv_problem *p, dnl_d
 /* ---- Building -------------------------------------------------------------------------------- */
 
 /* An integer src with a zero point or a shift needs the sum of each output channel's weights. */
-static void dnl_build_weight_sums(dnl_setup *s, dnl_direct *d, dnl_output *out)
+DNL_COLD static void dnl_build_weight_sums(dnl_setup *s, dnl_direct *d, dnl_output *out)
 {
     dnl_convolver *c = &d->base;
     dnl_conv_problem *p = &c->problem;
@@ -15401,7 +15433,7 @@ static dnl_value dnl_load_input(dnl_run_writer *w, int64_t offset, int64_t pixel
 }
 
 /* Adds one row of taps to the sums, input by input. */
-static void dnl_write_tap_row(dnl_run_writer *w, int64_t first_tap, int64_t offset)
+DNL_COLD static void dnl_write_tap_row(dnl_run_writer *w, int64_t first_tap, int64_t offset)
 {
     int64_t taps = w->d->base.problem.axis[DNL_X].taps, uses = w->segment->run * taps;
     int64_t output = w->source->output, step = w->source->tap[DNL_X];
@@ -15426,7 +15458,7 @@ static void dnl_write_tap_row(dnl_run_writer *w, int64_t first_tap, int64_t offs
     }
 }
 
-static void dnl_write_run(dnl_run_writer *w, dnl_output out)
+DNL_COLD static void dnl_write_run(dnl_run_writer *w, dnl_output out)
 {
     const dnl_axis *axis = w->d->base.problem.axis;
     for (int i = 0; i < DNL_MAX_RUN; i++)
@@ -15450,8 +15482,8 @@ static void dnl_write_run(dnl_run_writer *w, dnl_output out)
 /* ---- Planning -------------------------------------------------------------------------------- */
 
 /* The longest run whose program fits, with an epilogue of so many steps and values. */
-static int64_t dnl_longest_run(const dnl_backend *backend, const dnl_conv_problem *p, int steps,
-                               int values)
+DNL_COLD static int64_t dnl_longest_run(const dnl_backend *backend, const dnl_conv_problem *p,
+                                        int steps, int values)
 {
     const dnl_axis *x = &p->axis[DNL_X];
     int64_t taps = dnl_conv_taps(p), input_steps = p->src_type == DNL_F32 ? 1 : 3;
@@ -15478,8 +15510,8 @@ static bool dnl_waits_for_memory(const dnl_conv_problem *p, int lanes)
 /* The channels in a box. A channels-last image is read fastest in whole pixels, so long as their
  * weights stay in L1, and in whole rows, so long as the patch can hold those. Any other goes a
  * cache line of channels at a time, or more if their planes fit in L1. */
-static int64_t dnl_depthwise_channels(const dnl_cpu *cpu, const dnl_conv_problem *p,
-                                      bool channels_last)
+DNL_COLD static int64_t dnl_depthwise_channels(const dnl_cpu *cpu, const dnl_conv_problem *p,
+                                               bool channels_last)
 {
     enum { LINE = DNL_CACHE_LINE / 4, MOST_PLANES = 128 };
     const dnl_axis *x = &p->axis[DNL_X], *y = &p->axis[DNL_Y];
@@ -15550,7 +15582,7 @@ static void dnl_add_segment(dnl_row_source *source, int64_t first, int64_t run, 
 
 /* Each run that meets the padding is a segment of its own. Returns false if the image must be
  * copied. */
-static bool dnl_plan_in_place(const dnl_depthwise *d, dnl_row_source *image)
+DNL_COLD static bool dnl_plan_in_place(const dnl_depthwise *d, dnl_row_source *image)
 {
     const dnl_conv_problem *p = &d->base.problem;
     const dnl_axis *x = &p->axis[DNL_X], *z = &p->axis[DNL_Z];
@@ -15602,7 +15634,7 @@ DNL_COLD static void dnl_build_segments(dnl_setup *s, dnl_depthwise *d, dnl_row_
     }
 }
 
-static void dnl_build_depthwise_kernels(dnl_setup *s, dnl_depthwise *d, dnl_output out)
+DNL_COLD static void dnl_build_depthwise_kernels(dnl_setup *s, dnl_depthwise *d, dnl_output out)
 {
     dnl_convolver *c = &d->base;
     const dnl_conv_problem *p = &c->problem;
@@ -15747,8 +15779,8 @@ static void dnl_transform_inputs(dnl_program *p, const dnl_filter *f, dnl_series
 }
 
 /* Output i is the sum of each point's product, times the point to the power i. */
-static void dnl_transform_outputs(dnl_program *p, const dnl_filter *f, dnl_series from,
-                                  dnl_series to)
+DNL_COLD static void dnl_transform_outputs(dnl_program *p, const dnl_filter *f, dnl_series from,
+                                           dnl_series to)
 {
     dnl_value halves[2][2]; /* [pair][odd] */
     float powers[2] = {1, 1};
@@ -15795,7 +15827,7 @@ static void dnl_transform_gradients(dnl_program *p, const dnl_filter *f, dnl_ser
 
 /* What one tap counts for at one point: the point's power, over the product of its distances from
  * the other finite points. */
-static double dnl_tap_factor(const dnl_filter *f, int point, int tap)
+DNL_COLD static double dnl_tap_factor(const dnl_filter *f, int point, int tap)
 {
     if (point == f->points - 1)
         return tap == f->taps - 1;
@@ -15811,8 +15843,9 @@ static double dnl_tap_factor(const dnl_filter *f, int point, int tap)
 
 /* Transforms the weights along both axes, but for the first `skipped` along x. `from` steps along
  * x, and `to` through the points. */
-static void dnl_transform_weights(dnl_program *p, const dnl_filter *y, const dnl_filter *x,
-                                  int skipped, dnl_series from, int64_t from_row, dnl_series to)
+DNL_COLD static void dnl_transform_weights(dnl_program *p, const dnl_filter *y, const dnl_filter *x,
+                                           int skipped, dnl_series from, int64_t from_row,
+                                           dnl_series to)
 {
     for (int py = 0; py < y->points; py++) {
         dnl_value row[DNL_MAX_POINTS];
@@ -15839,8 +15872,8 @@ static void dnl_transform_weights(dnl_program *p, const dnl_filter *y, const dnl
 }
 
 /* The adjoint of that, added to the taps. `from` steps through the points, and `to` along x. */
-static void dnl_add_to_taps(dnl_program *p, const dnl_filter *y, const dnl_filter *x,
-                            dnl_series from, dnl_series to, int64_t to_row)
+DNL_COLD static void dnl_add_to_taps(dnl_program *p, const dnl_filter *y, const dnl_filter *x,
+                                     dnl_series from, dnl_series to, int64_t to_row)
 {
     for (int ty = 0; ty < y->taps; ty++, to.offset += to_row) {
         dnl_value sums[DNL_MAX_POINTS];
@@ -15914,8 +15947,8 @@ static bool dnl_filter_for(const dnl_axis *axis, int points, int most_taps, dnl_
 }
 
 /* Also gives the patch everything but its size. */
-static bool dnl_choose_filters(const dnl_conv_problem *p, const int points[2], dnl_filter *y,
-                               dnl_filter *x, dnl_conv_patch *patch)
+DNL_COLD static bool dnl_choose_filters(const dnl_conv_problem *p, const int points[2],
+                                        dnl_filter *y, dnl_filter *x, dnl_conv_patch *patch)
 {
     enum { LONGEST_KERNEL = 32, MOST_LATTICES = 64 };
     patch->type = DNL_F32;
@@ -15934,7 +15967,8 @@ static bool dnl_choose_filters(const dnl_conv_problem *p, const int points[2], d
 typedef bool dnl_winograd_planner(const dnl_setup *s, dnl_convolver *c, const int points[2]);
 
 /* Leaves the cheapest plan in `c`. Returns false if there is none. */
-static bool dnl_choose_points(const dnl_setup *s, dnl_convolver *c, dnl_winograd_planner *plan)
+DNL_COLD static bool dnl_choose_points(const dnl_setup *s, dnl_convolver *c,
+                                       dnl_winograd_planner *plan)
 {
     int best = -1;
     double least = 0;
@@ -15947,7 +15981,7 @@ static bool dnl_choose_points(const dnl_setup *s, dnl_convolver *c, dnl_winograd
     return best >= 0 && plan(s, c, dnl_winograd_points[best]);
 }
 
-static const char *dnl_winograd_name(const dnl_filter *y, const dnl_filter *x)
+DNL_COLD static const char *dnl_winograd_name(const dnl_filter *y, const dnl_filter *x)
 {
     static const char *const names[2][3] = {{"winograd 4", "winograd 4x4", "winograd 4x6"},
                                             {"winograd 6", "winograd 6x4", "winograd 6x6"}};
@@ -15988,7 +16022,7 @@ static inline void dnl_run_passes(const dnl_passes *passes, const char *from, ch
 }
 
 /* The most channels, dividing `channels`, for which `values` of each stay in L1. */
-static int64_t dnl_channels_a_pass(const dnl_setup *s, int64_t channels, int64_t values)
+DNL_COLD static int64_t dnl_channels_a_pass(const dnl_setup *s, int64_t channels, int64_t values)
 {
     int64_t lanes = s->backend->lanes, vectors = dnl_div_up(channels, lanes);
     int64_t count = dnl_min(vectors, dnl_max(s->backend->cpu->l1_bytes / 2 / (4 * lanes * values),
@@ -16129,7 +16163,7 @@ static void dnl_judge_tiles(const dnl_guard *g, const char *sizes, int64_t rows,
 
 /* For each column it stores the tile row's total, and then the least window of the first output
  * row, of the first two, and so on. */
-static void dnl_write_windows(dnl_program *p, const dnl_guard *g)
+DNL_COLD static void dnl_write_windows(dnl_program *p, const dnl_guard *g)
 {
     dnl_series results = {DNL_SLOT_DST, 0, g->pitch};
     dnl_value across[DNL_MAX_POINTS], total = DNL_NO_VALUE, least = DNL_NO_VALUE;
@@ -16151,7 +16185,7 @@ static void dnl_write_windows(dnl_program *p, const dnl_guard *g)
 }
 
 /* Fills in the rest of `g`, and returns the temporary bytes that it needs. */
-static int64_t dnl_build_guard(dnl_setup *s, dnl_guard *g)
+DNL_COLD static int64_t dnl_build_guard(dnl_setup *s, dnl_guard *g)
 {
     int lanes = s->backend->lanes;
     int64_t depth = dnl_round_up(g->depth, lanes), width = dnl_round_up(g->width, lanes);
@@ -16486,7 +16520,7 @@ DNL_COLD static void dnl_price_winograd(const dnl_setup *s, dnl_winograd *w, int
 }
 
 /* Leaves the best box for the filters in `w`. */
-static void dnl_choose_winograd_box(const dnl_setup *s, dnl_winograd *w)
+DNL_COLD static void dnl_choose_winograd_box(const dnl_setup *s, dnl_winograd *w)
 {
     enum { MOST_TILES = 64, WIDEST = 32 };
     const dnl_conv_problem *p = &w->base.problem;
@@ -16514,7 +16548,8 @@ static void dnl_choose_winograd_box(const dnl_setup *s, dnl_winograd *w)
     dnl_price_winograd(s, w, best_rows, best_cols);
 }
 
-static bool dnl_plan_winograd_with(const dnl_setup *s, dnl_convolver *c, const int points[2])
+DNL_COLD static bool dnl_plan_winograd_with(const dnl_setup *s, dnl_convolver *c,
+                                            const int points[2])
 {
     dnl_winograd *w = (dnl_winograd *)c;
     const dnl_conv_problem *p = &w->base.problem;
@@ -16541,7 +16576,7 @@ DNL_COLD static bool dnl_plan_winograd(const dnl_setup *s, const dnl_conv_proble
 /* ---- Building -------------------------------------------------------------------------------- */
 
 /* Returns the bytes that lie between its two passes. */
-static int64_t dnl_build_outward(dnl_setup *s, dnl_winograd *w)
+DNL_COLD static int64_t dnl_build_outward(dnl_setup *s, dnl_winograd *w)
 {
     bool flat = w->y.points == 1;
     int64_t width = w->tile_cols * w->x.outputs, sums_pixel = w->sums_pixel * w->x.dilation;
@@ -16568,7 +16603,7 @@ static int64_t dnl_build_outward(dnl_setup *s, dnl_winograd *w)
     return w->y.points * row;
 }
 
-static void dnl_build_winograd_weights(dnl_setup *s, dnl_winograd *w)
+DNL_COLD static void dnl_build_winograd_weights(dnl_setup *s, dnl_winograd *w)
 {
     dnl_convolver *c = &w->base;
     const dnl_conv_problem *p = &c->problem;
@@ -16609,7 +16644,7 @@ static void dnl_build_winograd_weights(dnl_setup *s, dnl_winograd *w)
                   dnl_copy_dim(w->lanes, 4, 4), &program, &w->find_largest);
 }
 
-static void dnl_build_winograd_products(dnl_setup *s, dnl_winograd *w)
+DNL_COLD static void dnl_build_winograd_products(dnl_setup *s, dnl_winograd *w)
 {
     const dnl_convolver *c = &w->base;
     const dnl_conv_problem *p = &c->problem;
@@ -16854,8 +16889,8 @@ static void dnl_run_gradient(const void *plan, const dnl_frame *frame)
 enum { DNL_GRADIENT_WIDTH = 128 }; /* of a box */
 
 /* Lays out the sums, with rows of `channels` for `groups` groups, and a box of diff_dst. */
-static void dnl_lay_out_gradient(const dnl_setup *s, dnl_gradient *g, int64_t channels,
-                                 int64_t groups)
+DNL_COLD static void dnl_lay_out_gradient(const dnl_setup *s, dnl_gradient *g, int64_t channels,
+                                          int64_t groups)
 {
     dnl_convolver *c = &g->base;
     const dnl_conv_patch *patch = &c->patch;
@@ -16871,7 +16906,8 @@ static void dnl_lay_out_gradient(const dnl_setup *s, dnl_gradient *g, int64_t ch
         (patch->planes - 1) * g->diff_plane + patch->rows * g->diff_row + DNL_CACHE_LINE;
 }
 
-static void dnl_plan_direct_gradient(const dnl_setup *s, const dnl_conv_problem *p, dnl_gradient *g)
+DNL_COLD static void dnl_plan_direct_gradient(const dnl_setup *s, const dnl_conv_problem *p,
+                                              dnl_gradient *g)
 {
     dnl_convolver *c = &g->base;
     dnl_conv_patch *patch = &c->patch;
@@ -16924,7 +16960,7 @@ static void dnl_describe_pixel_sum(const dnl_convolver *c, const dnl_program *pr
     desc->resumes = true;
 }
 
-static void dnl_build_direct_gradient(dnl_setup *s, dnl_gradient *g)
+DNL_COLD static void dnl_build_direct_gradient(dnl_setup *s, dnl_gradient *g)
 {
     const dnl_convolver *c = &g->base;
     const dnl_conv_problem *p = &c->problem;
@@ -16971,7 +17007,7 @@ static void dnl_add_other_splits(dnl_program *p, dnl_value sum, const void *grad
 }
 
 /* Chooses the splits from the shape, and then makes the tasks narrow enough to go round. */
-static void dnl_share_gradient(dnl_gradient *g)
+DNL_COLD static void dnl_share_gradient(dnl_gradient *g)
 {
     enum { TASKS = 16 };
     const double shortest_split = 30000, work_to_overhead = 24;
@@ -16991,7 +17027,7 @@ static void dnl_share_gradient(dnl_gradient *g)
 
 /* Adds the stages of a method that has built its own kernels. They leave the total of the sums in
  * the first split. */
-static void dnl_add_gradient_stages(dnl_setup *s, dnl_gradient *g)
+DNL_COLD static void dnl_add_gradient_stages(dnl_setup *s, dnl_gradient *g)
 {
     dnl_convolver *c = &g->base;
     dnl_share_gradient(g);
@@ -17009,7 +17045,7 @@ static void dnl_add_gradient_stages(dnl_setup *s, dnl_gradient *g)
     dnl_add_mapper(s, &all, in_place, adding);
 }
 
-static void dnl_report_gradient(dnl_info *info, const dnl_gradient *g)
+DNL_COLD static void dnl_report_gradient(dnl_info *info, const dnl_gradient *g)
 {
     const dnl_convolver *c = &g->base;
     info->algorithm = c->name;
@@ -17066,8 +17102,8 @@ static void dnl_add_depthwise_box(const dnl_gradient *g, dnl_conv_block *block, 
     }
 }
 
-static void dnl_plan_depthwise_gradient(const dnl_setup *s, const dnl_conv_problem *p,
-                                        dnl_depthwise_gradient *d)
+DNL_COLD static void dnl_plan_depthwise_gradient(const dnl_setup *s, const dnl_conv_problem *p,
+                                                 dnl_depthwise_gradient *d)
 {
     dnl_gradient *g = &d->base;
     dnl_convolver *c = &g->base;
@@ -17107,8 +17143,8 @@ static void dnl_plan_depthwise_gradient(const dnl_setup *s, const dnl_conv_probl
 
 /* Goes through the inputs from left to right. Neighbouring pixels share those that they have in
  * common, if the taps lie side by side. */
-static void dnl_write_gradient_piece(dnl_program *p, const dnl_depthwise_gradient *d, dnl_type type,
-                                     int64_t width)
+DNL_COLD static void dnl_write_gradient_piece(dnl_program *p, const dnl_depthwise_gradient *d,
+                                              dnl_type type, int64_t width)
 {
     const dnl_gradient *g = &d->base;
     const dnl_conv_patch *patch = &g->base.patch;
@@ -17143,7 +17179,7 @@ static void dnl_write_gradient_piece(dnl_program *p, const dnl_depthwise_gradien
         dnl_store_item(p, weights, tap, sums[tap]);
 }
 
-static void dnl_build_depthwise_gradient(dnl_setup *s, dnl_depthwise_gradient *d)
+DNL_COLD static void dnl_build_depthwise_gradient(dnl_setup *s, dnl_depthwise_gradient *d)
 {
     enum { WIDEST = 32 };
     const dnl_gradient *g = &d->base;
@@ -17372,7 +17408,7 @@ DNL_COLD static bool dnl_plan_gradient_tiles(const dnl_setup *s, dnl_convolver *
 
 /* Every tap gets a like rounding error, so none may have far fewer pixels to sum than
  * the others. */
-static bool dnl_taps_are_alike(const dnl_axis *axis)
+DNL_COLD static bool dnl_taps_are_alike(const dnl_axis *axis)
 {
     dnl_reach first = dnl_reach_of(axis, true, 0, axis->in, 0, axis->out);
     dnl_reach last = dnl_reach_of(axis, true, axis->taps - 1, axis->in, 0, axis->out);
@@ -17380,8 +17416,8 @@ static bool dnl_taps_are_alike(const dnl_axis *axis)
            dnl_min(axis->in, axis->out);
 }
 
-static bool dnl_plan_winograd_gradient(const dnl_setup *s, const dnl_conv_problem *p,
-                                       dnl_winograd_gradient *w)
+DNL_COLD static bool dnl_plan_winograd_gradient(const dnl_setup *s, const dnl_conv_problem *p,
+                                                dnl_winograd_gradient *w)
 {
     dnl_gradient *g = &w->base;
     dnl_convolver *c = &g->base;
@@ -17405,7 +17441,7 @@ static bool dnl_plan_winograd_gradient(const dnl_setup *s, const dnl_conv_proble
 /* ---- Building -------------------------------------------------------------------------------- */
 
 /* Adds a row to each channel's total magnitude, and keeps its largest. */
-static void dnl_build_measure(dnl_setup *s, dnl_gradient_factor *f)
+DNL_COLD static void dnl_build_measure(dnl_setup *s, dnl_gradient_factor *f)
 {
     const dnl_spreading *layout = &f->layout;
     dnl_series pixels = {DNL_SLOT_A, 0, layout->pixel}, results = {DNL_SLOT_DST, 0, layout->tile};
@@ -17602,7 +17638,7 @@ DNL_COLD static void dnl_build_convolver(dnl_setup *s, const dnl_convolver *best
 
 enum { DNL_MAX_PHASES = 4096 }; /* each has its own kernels */
 
-static int64_t dnl_count_phases(const dnl_conv_layer *layer)
+DNL_COLD static int64_t dnl_count_phases(const dnl_conv_layer *layer)
 {
     int64_t phases = 1;
     for (int i = 0; i < DNL_AXES; i++)
@@ -17611,7 +17647,7 @@ static int64_t dnl_count_phases(const dnl_conv_layer *layer)
 }
 
 /* Narrows `p`, a copy of the whole adjoint, to its phase with the given number. */
-static void dnl_take_phase(dnl_conv_problem *p, int64_t number)
+DNL_COLD static void dnl_take_phase(dnl_conv_problem *p, int64_t number)
 {
     for (int i = DNL_X; i >= 0; i--) {
         dnl_axis forward = p->axis[i], *axis = &p->axis[i];
@@ -17876,8 +17912,9 @@ DNL_COLD static bool dnl_try_gradient_product(dnl_setup *s, const dnl_conv_probl
 }
 
 /* Returns the gradient whose sums also hold those of the narrow tensor alone, if there is one. */
-static const dnl_gradient *dnl_add_weights_gradient(dnl_setup *s, const dnl_conv_layer *layer,
-                                                    dnl_route route, dnl_output *out)
+DNL_COLD static const dnl_gradient *dnl_add_weights_gradient(dnl_setup *s,
+                                                             const dnl_conv_layer *layer,
+                                                             dnl_route route, dnl_output *out)
 {
     const dnl_tensor *weights = &s->operands[route.dst].tensor;
     dnl_conv_problem p;
@@ -17960,8 +17997,8 @@ DNL_COLD static void dnl_add_conv_bias_gradient(dnl_setup *s, const dnl_conv_lay
 #define DNL_OPS_CONV_CONV_H
 
 /* Checks one of the descriptor's arrays. With a `least` of 1, all zeros mean all ones. */
-static bool dnl_read_spatial(dnl_setup *s, const int64_t given[3], const char *name, int count,
-                             int64_t least, int64_t values[3])
+DNL_COLD static bool dnl_read_spatial(dnl_setup *s, const int64_t given[3], const char *name,
+                                      int count, int64_t least, int64_t values[3])
 {
     bool all_zero = !given[0] && !given[1] && !given[2];
     for (int i = 0; i < 3; i++) {
@@ -17976,7 +18013,8 @@ static bool dnl_read_spatial(dnl_setup *s, const int64_t given[3], const char *n
     return true;
 }
 
-static bool dnl_check_conv_channels(dnl_setup *s, const dnl_conv_desc *desc, dnl_conv_layer *layer)
+DNL_COLD static bool dnl_check_conv_channels(dnl_setup *s, const dnl_conv_desc *desc,
+                                             dnl_conv_layer *layer)
 {
     const dnl_tensor *src = &desc->src, *weights = &desc->weights;
     if (!dnl_check_tensor(src, "src", s->error) || !dnl_check_tensor(weights, "weights", s->error))
@@ -18021,8 +18059,8 @@ typedef struct dnl_axis_desc {
 } dnl_axis_desc;
 
 /* Fills in an axis, and the rules for its two widths. */
-static bool dnl_measure_axis(dnl_setup *s, dnl_axis_desc d, int index, dnl_conv_layer *layer,
-                             dnl_axis *axis)
+DNL_COLD static bool dnl_measure_axis(dnl_setup *s, dnl_axis_desc d, int index,
+                                      dnl_conv_layer *layer, dnl_axis *axis)
 {
     const double limit = (double)DNL_MAX_ELEMENTS;
     if (d.taps == 0 || (double)d.taps * (double)d.dilation > limit ||
@@ -18061,7 +18099,8 @@ static bool dnl_measure_axis(dnl_setup *s, dnl_axis_desc d, int index, dnl_conv_
     return true;
 }
 
-static bool dnl_check_conv_axes(dnl_setup *s, const dnl_conv_desc *desc, dnl_conv_layer *layer)
+DNL_COLD static bool dnl_check_conv_axes(dnl_setup *s, const dnl_conv_desc *desc,
+                                         dnl_conv_layer *layer)
 {
     int count = layer->src.rank - 2;
     int64_t stride[3], dilation[3], both[3], before[3], after[3], extra[3];
@@ -18088,7 +18127,8 @@ static bool dnl_check_conv_axes(dnl_setup *s, const dnl_conv_desc *desc, dnl_con
     return true;
 }
 
-static bool dnl_infer_conv_dst(dnl_setup *s, const dnl_conv_desc *desc, dnl_conv_layer *layer)
+DNL_COLD static bool dnl_infer_conv_dst(dnl_setup *s, const dnl_conv_desc *desc,
+                                        dnl_conv_layer *layer)
 {
     const dnl_tensor *src = &layer->src;
     dnl_tensor result;
@@ -18111,8 +18151,8 @@ static bool dnl_infer_conv_dst(dnl_setup *s, const dnl_conv_desc *desc, dnl_conv
 
 /* Reshapes a tensor of one number, or of one for each of `channels`, so that it broadcasts
  * to dst. */
-static bool dnl_spread_over_channels(dnl_setup *s, dnl_tensor *t, const char *name,
-                                     int64_t channels, int rank)
+DNL_COLD static bool dnl_spread_over_channels(dnl_setup *s, dnl_tensor *t, const char *name,
+                                              int64_t channels, int rank)
 {
     if (!dnl_is_given(t))
         return true;
@@ -18131,7 +18171,8 @@ static bool dnl_spread_over_channels(dnl_setup *s, dnl_tensor *t, const char *na
     return true;
 }
 
-static bool dnl_conv_forward(dnl_setup *s, const dnl_conv_desc *desc, const dnl_conv_layer *layer)
+DNL_COLD static bool dnl_conv_forward(dnl_setup *s, const dnl_conv_desc *desc,
+                                      const dnl_conv_layer *layer)
 {
     dnl_tensor bias = desc->bias;
     dnl_quantization q = desc->quantization;
@@ -18299,7 +18340,7 @@ static inline const dnl_tensor *dnl_rnn_tensor(const dnl_rnn_desc *desc, int par
 
 /* ---- Checks ---------------------------------------------------------------------------------- */
 
-static bool dnl_check_rnn_kind(dnl_setup *s, const dnl_rnn_desc *d, dnl_rnn_layer *l)
+DNL_COLD static bool dnl_check_rnn_kind(dnl_setup *s, const dnl_rnn_desc *d, dnl_rnn_layer *l)
 {
     if (!DNL_CHECK_ENUM(d->pass, "pass", DNL_BACKWARD, s->error) ||
         !DNL_CHECK_ENUM(d->cell, "cell", DNL_CELL_SIGMOID, s->error) ||
@@ -18337,7 +18378,7 @@ static bool dnl_check_real(dnl_setup *s, const dnl_tensor *tensor, const char *n
 }
 
 /* Reads the sizes from src and the recurrent weights. */
-static bool dnl_check_rnn_sizes(dnl_setup *s, const dnl_rnn_desc *d, dnl_rnn_layer *l)
+DNL_COLD static bool dnl_check_rnn_sizes(dnl_setup *s, const dnl_rnn_desc *d, dnl_rnn_layer *l)
 {
     const dnl_tensor *src = &d->src, *r = &d->recurrent_weights;
     if (!dnl_check_tensor(src, "src", s->error) || !dnl_check_real(s, src, "src") ||
@@ -18369,7 +18410,8 @@ static bool dnl_check_rnn_sizes(dnl_setup *s, const dnl_rnn_desc *d, dnl_rnn_lay
 }
 
 /* A parameter's shape. It leaves out a single direction unless `given` has it. */
-static dnl_tensor dnl_rnn_shape(const dnl_rnn_layer *l, int parameter, const dnl_tensor *given)
+DNL_COLD static dnl_tensor dnl_rnn_shape(const dnl_rnn_layer *l, int parameter,
+                                         const dnl_tensor *given)
 {
     int64_t rows = l->gates * l->hidden;
     int64_t sizes[DNL_RNN_PARAMETERS][2] = {
@@ -18384,8 +18426,8 @@ static dnl_tensor dnl_rnn_shape(const dnl_rnn_layer *l, int parameter, const dnl
     return shape;
 }
 
-static bool dnl_check_rnn_parameter(dnl_setup *s, const dnl_rnn_desc *d, const dnl_rnn_layer *l,
-                                    int parameter)
+DNL_COLD static bool dnl_check_rnn_parameter(dnl_setup *s, const dnl_rnn_desc *d,
+                                             const dnl_rnn_layer *l, int parameter)
 {
     const dnl_tensor *tensor = dnl_rnn_tensor(d, parameter);
     const char *name = dnl_rnn_parameters[parameter].name;
@@ -18413,7 +18455,7 @@ static bool dnl_check_rnn_parameter(dnl_setup *s, const dnl_rnn_desc *d, const d
 /* ---- Slots ----------------------------------------------------------------------------------- */
 
 /* A tensor that is read where it lies, or from a plain copy if it is constant. */
-static int dnl_add_unpacked(dnl_setup *s, const dnl_tensor *tensor, int field)
+DNL_COLD static int dnl_add_unpacked(dnl_setup *s, const dnl_tensor *tensor, int field)
 {
     int slot = dnl_add_tensor(s, tensor, field);
     if (dnl_is_constant(s, slot))
@@ -18446,7 +18488,8 @@ DNL_COLD static void dnl_add_rnn_states(dnl_setup *s, dnl_rnn_layer *l)
     l->lengths = dnl_add_optional(s, DNL_TENSOR(DNL_S32, l->batch), DNL_RNN_FIELD(lengths), false);
 }
 
-static bool dnl_add_rnn_parameter(dnl_setup *s, const dnl_rnn_desc *d, dnl_rnn_layer *l, int i)
+DNL_COLD static bool dnl_add_rnn_parameter(dnl_setup *s, const dnl_rnn_desc *d, dnl_rnn_layer *l,
+                                           int i)
 {
     const dnl_tensor *tensor = dnl_rnn_tensor(d, i);
     int field = dnl_rnn_parameters[i].field, gradient = dnl_rnn_parameters[i].gradient;
@@ -18588,7 +18631,7 @@ static void dnl_use_sheet(dnl_sheets *sheets, int name, bool used, dnl_sheet_spa
         sheets->sheet[name] = sheet;
 }
 
-static void dnl_list_sheets(const dnl_setup *s, const dnl_rnn_layer *l, dnl_sheets *t)
+DNL_COLD static void dnl_list_sheets(const dnl_setup *s, const dnl_rnn_layer *l, dnl_sheets *t)
 {
     bool lstm = l->cell == DNL_CELL_LSTM, gru = l->cell == DNL_CELL_GRU, training = l->training;
     int64_t hidden = l->hidden, gates = l->gates * hidden;
@@ -18627,7 +18670,7 @@ static void dnl_list_sheets(const dnl_setup *s, const dnl_rnn_layer *l, dnl_shee
 /* Each group reads all the recurrent weights at each step. While those stay in L2 that is free, and
  * a batch is halved so that two threads need never meet. Otherwise large groups are best, and
  * threads share each step's columns. */
-static int64_t dnl_choose_group(const dnl_cpu *cpu, const dnl_rnn_layer *l)
+DNL_COLD static int64_t dnl_choose_group(const dnl_cpu *cpu, const dnl_rnn_layer *l)
 {
     enum { SMALL_GROUP = 32, LARGE_GROUP = 128 };
     int64_t batch = dnl_max(l->batch, 1), weights = 4 * l->hidden * l->gates * l->width;
@@ -18644,7 +18687,7 @@ static int64_t dnl_choose_group(const dnl_cpu *cpu, const dnl_rnn_layer *l)
 
 /* A block stays in the cache that holds the weights. If none does, each block fetches them again,
  * so it should be long. */
-static int64_t dnl_choose_block(const dnl_cpu *cpu, const dnl_rnn_layer *l, int64_t group)
+DNL_COLD static int64_t dnl_choose_block(const dnl_cpu *cpu, const dnl_rnn_layer *l, int64_t group)
 {
     enum { FEWEST_ROWS = 24, ROWS_BEYOND_L2 = 256 };
     int64_t gates = l->gates * l->hidden, weights = 4 * gates * (l->inputs + l->width);
@@ -18656,7 +18699,7 @@ static int64_t dnl_choose_block(const dnl_cpu *cpu, const dnl_rnn_layer *l, int6
     return dnl_even_block(dnl_max(l->steps, 1), rows / group, 1);
 }
 
-static void dnl_list_cold_sheets(const dnl_rnn_layer *l, dnl_sheets *t)
+DNL_COLD static void dnl_list_cold_sheets(const dnl_rnn_layer *l, dnl_sheets *t)
 {
     enum { FEWEST_ROWS = 4 }; /* with fewer, a product has no loads to spare for fetching them */
     if (t->group < FEWEST_ROWS)
@@ -18670,7 +18713,7 @@ static void dnl_list_cold_sheets(const dnl_rnn_layer *l, dnl_sheets *t)
     }
 }
 
-static bool dnl_plan_sheets(dnl_setup *s, const dnl_rnn_layer *l, dnl_sheets *t)
+DNL_COLD static bool dnl_plan_sheets(dnl_setup *s, const dnl_rnn_layer *l, dnl_sheets *t)
 {
     dnl_list_sheets(s, l, t);
     t->group = dnl_choose_group(s->backend->cpu, l);
@@ -18843,7 +18886,7 @@ static dnl_ratio dnl_lstm_ratio(const dnl_cell_writer *w, int gate, dnl_value c)
     return ratio;
 }
 
-static void dnl_lstm_cell(const dnl_cell_writer *w)
+DNL_COLD static void dnl_lstm_cell(const dnl_cell_writer *w)
 {
     dnl_program *p = w->p;
     dnl_value old = dnl_put_unit(w, DNL_SHEET_OLD_CELL, dnl_get_unit(w, DNL_SHEET_CELL));
@@ -18961,7 +19004,7 @@ static dnl_value dnl_lstm_gate_back(const dnl_cell_writer *w, int gate, dnl_valu
 }
 
 /* Working out c and tanh(c) again costs less than keeping them. */
-static void dnl_lstm_cell_back(const dnl_cell_writer *w)
+DNL_COLD static void dnl_lstm_cell_back(const dnl_cell_writer *w)
 {
     dnl_program *p = w->p;
     dnl_value old = dnl_get_unit(w, DNL_SHEET_OLD_CELL);
@@ -18993,7 +19036,7 @@ static void dnl_gru_gate_back(const dnl_cell_writer *w, int gate, dnl_value grad
     dnl_put_gate(w, DNL_SHEET_DIFF_RECURRENT, gate, dnl_put_gate(w, DNL_SHEET_DIFF_GATES, gate, d));
 }
 
-static void dnl_gru_cell_back(const dnl_cell_writer *w)
+DNL_COLD static void dnl_gru_cell_back(const dnl_cell_writer *w)
 {
     dnl_program *p = w->p;
     dnl_value dh = dnl_hidden_gradient(w);
@@ -19165,8 +19208,8 @@ static bool dnl_may_narrow(const dnl_setup *s, const dnl_rnn_layer *l, dnl_type 
            (l->type == DNL_BF16 && weights != DNL_F32 && weights != DNL_F16);
 }
 
-static dnl_problem dnl_pose_matrix(const dnl_setup *s, const dnl_rnn_layer *l,
-                                   const dnl_sheets *sheets, const dnl_matrix_use *use)
+DNL_COLD static dnl_problem dnl_pose_matrix(const dnl_setup *s, const dnl_rnn_layer *l,
+                                            const dnl_sheets *sheets, const dnl_matrix_use *use)
 {
     const dnl_tensor *weights = &s->operands[l->parameter[use->weights]].tensor;
     int64_t size = dnl_type_size(weights->type), cols = weights->shape[weights->rank - 1];
@@ -19229,7 +19272,7 @@ static dnl_view dnl_weights_view(const dnl_rnn_matrix *m, const dnl_problem *p)
 }
 
 /* Short strips lose less of what the cache holds at each turn, but each costs a call. */
-static void dnl_choose_strips(const dnl_cpu *cpu, const dnl_problem *p, dnl_rnn_matrix *m)
+DNL_COLD static void dnl_choose_strips(const dnl_cpu *cpu, const dnl_problem *p, dnl_rnn_matrix *m)
 {
     enum { FEWEST_ROWS_TO_PREFETCH = 8 }; /* with fewer, memory is the limit anyway */
     int64_t nr = m->plan.tile.nr, line = p->k * dnl_type_size(m->plan.tile.format.b);
@@ -19258,8 +19301,8 @@ static int dnl_write_matrix_epilogue(dnl_program *p, const dnl_rnn_matrix *m, dn
     return seeds ? DNL_SLOT_ADDEND : 0;
 }
 
-static void dnl_build_matrix_kernels(dnl_setup *s, const dnl_sheets *sheets, const dnl_problem *p,
-                                     dnl_rnn_matrix *m)
+DNL_COLD static void dnl_build_matrix_kernels(dnl_setup *s, const dnl_sheets *sheets,
+                                              const dnl_problem *p, dnl_rnn_matrix *m)
 {
     const dnl_tile *tile = &m->plan.tile;
     dnl_view a = m->stages ? m->rows.to : p->a.view, b = dnl_weights_view(m, p);
@@ -19294,8 +19337,8 @@ static void dnl_build_matrix_kernels(dnl_setup *s, const dnl_sheets *sheets, con
 }
 
 /* The weights' first row is also the first column of whatever runs along their rows. */
-static void dnl_aim_matrix(const dnl_rnn_layer *l, const dnl_sheets *sheets,
-                           const dnl_matrix_use *use, dnl_rnn_matrix *m)
+DNL_COLD static void dnl_aim_matrix(const dnl_rnn_layer *l, const dnl_sheets *sheets,
+                                    const dnl_matrix_use *use, dnl_rnn_matrix *m)
 {
     int names[DNL_MATRIX_SLOTS] = {
         use->from, 0, 0, use->to, use->addend, dnl_parameter_sheet(DNL_RNN_SCALES + use->weights)};
@@ -19308,8 +19351,9 @@ static void dnl_aim_matrix(const dnl_rnn_layer *l, const dnl_sheets *sheets,
     }
 }
 
-static void dnl_build_matrix(dnl_setup *s, const dnl_rnn_layer *l, const dnl_sheets *sheets,
-                             const dnl_matrix_use *use, dnl_rnn_matrix *m)
+DNL_COLD static void dnl_build_matrix(dnl_setup *s, const dnl_rnn_layer *l,
+                                      const dnl_sheets *sheets, const dnl_matrix_use *use,
+                                      dnl_rnn_matrix *m)
 {
     dnl_problem p = dnl_pose_matrix(s, l, sheets, use);
     m->slot = l->parameter[use->weights];
@@ -19785,7 +19829,8 @@ static void dnl_run_rnn_gradient(const void *plan, const dnl_frame *frame)
 
 /* Adds the stage for a parameter's rows from use->first on. use->from is the factor that they
  * multiplied, and use->to the gradient of the result. */
-static void dnl_add_rnn_gradient(dnl_setup *s, const dnl_recurrence *r, const dnl_matrix_use *use)
+DNL_COLD static void dnl_add_rnn_gradient(dnl_setup *s, const dnl_recurrence *r,
+                                          const dnl_matrix_use *use)
 {
     const dnl_rnn_layer *l = &r->layer;
     int slot = l->gradient[use->weights];

@@ -18,7 +18,7 @@ check-layers:
 	@awk -f tools/check_layers.awk docs/architecture.md $$(find src -name '*.h')
 
 # 300 KB of machine code at -O2. Cold functions are in .text sections of their own, and count.
-MOST_CODE := 307200
+MOST_CODE := 300000
 
 check-size: dnnl_lite.h
 	@mkdir -p $(BUILD)

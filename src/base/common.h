@@ -41,9 +41,12 @@
 #endif
 
 /* Marks a function that only creation calls. Compilers then favour size in its callers too.
- * To clang, `cold` is only -Os, and `minsize` is -Oz. */
+ * To clang, `cold` is only -Os, and `minsize` is -Oz. gcc takes a fifth less time over the library
+ * with these at -O1. Before version 12, asking for that would drop the user's other flags. */
 #if defined(__GNUC__) && defined(__clang__)
 #define DNL_COLD __attribute__((cold, noinline, minsize))
+#elif defined(__GNUC__) && __GNUC__ >= 12 && defined(__OPTIMIZE__) && !defined(__OPTIMIZE_SIZE__)
+#define DNL_COLD __attribute__((cold, noinline, optimize("O1")))
 #elif defined(__GNUC__)
 #define DNL_COLD __attribute__((cold, noinline))
 #else
@@ -108,7 +111,7 @@ DNL_COLD static int64_t dnl_even_block(int64_t total, int64_t most, int64_t unit
 }
 
 /* The size of about `count` blocks, each a multiple of `unit`. */
-static int64_t dnl_block_for_count(int64_t total, int64_t count, int64_t unit)
+DNL_COLD static int64_t dnl_block_for_count(int64_t total, int64_t count, int64_t unit)
 {
     return dnl_min(total, dnl_div_up(dnl_div_up(total, unit), count) * unit);
 }

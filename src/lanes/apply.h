@@ -14,7 +14,7 @@ static float dnl_post_exponent(const dnl_post *post)
     return dnl_float_bits(post->alpha) & DNL_F32_SIGN ? -largest : largest;
 }
 
-static dnl_value dnl_lane_activation(dnl_program *p, const dnl_post *post, dnl_value x)
+DNL_COLD static dnl_value dnl_lane_activation(dnl_program *p, const dnl_post *post, dnl_value x)
 {
     switch (post->kind) {
     case DNL_RELU: return dnl_lane_relu(p, x);
@@ -43,7 +43,7 @@ static dnl_value dnl_lane_activation(dnl_program *p, const dnl_post *post, dnl_v
 }
 
 /* f'(x), for the activations that dnl_lane_backward leaves to it. */
-static dnl_value dnl_lane_slope(dnl_program *p, const dnl_post *post, dnl_value x)
+DNL_COLD static dnl_value dnl_lane_slope(dnl_program *p, const dnl_post *post, dnl_value x)
 {
     float exponent = dnl_post_exponent(post);
     switch (post->kind) {
@@ -64,8 +64,8 @@ static dnl_value dnl_lane_slope(dnl_program *p, const dnl_post *post, dnl_value 
 }
 
 /* gradient * f'(x). */
-static dnl_value dnl_lane_backward(dnl_program *p, const dnl_post *post, dnl_value gradient,
-                                   dnl_value x)
+DNL_COLD static dnl_value dnl_lane_backward(dnl_program *p, const dnl_post *post,
+                                            dnl_value gradient, dnl_value x)
 {
     switch (post->kind) {
     case DNL_RELU: return dnl_lane_zero_up_to(p, x, 0, gradient);

@@ -167,7 +167,7 @@ typedef struct dnl_factored {
 } dnl_factored;
 
 /* For a finite x > 0. */
-static dnl_factored dnl_lane_factor(dnl_program *p, dnl_value x)
+DNL_COLD static dnl_factored dnl_lane_factor(dnl_program *p, dnl_value x)
 {
     /* Scaling everything below 1 by 2^23 brings the subnormals into the normal range. */
     dnl_value zero = dnl_lane_float(p, 0), one = dnl_lane_float(p, 1);
@@ -219,7 +219,7 @@ typedef struct dnl_extended {
 
 /* log(x) to about 29 bits, for a finite x > 0, since pow multiplies its error by up to 100.
  * log(1 + f) = 2 atanh(u / 2) = u + u^3 / 12 + ..., where u = f / (1 + f / 2). */
-static dnl_extended dnl_lane_extended_log(dnl_program *p, dnl_value x)
+DNL_COLD static dnl_extended dnl_lane_extended_log(dnl_program *p, dnl_value x)
 {
     /* 2 atanh(u / 2) = u + u^3 c(u^2) for |u| <= 0.3432, with a relative error of 2.5e-11. */
     static const float c[] = {0.08333333f, 0.012500304f, 0.0022264682f, 0.0004741964f};
@@ -262,7 +262,8 @@ static dnl_value dnl_lane_positive_pow(dnl_program *p, float factor, dnl_value x
 }
 
 /* factor * pow(x, exponent), for any exponent but 0. */
-static dnl_value dnl_lane_general_pow(dnl_program *p, float factor, dnl_value x, double exponent)
+DNL_COLD static dnl_value dnl_lane_general_pow(dnl_program *p, float factor, dnl_value x,
+                                               double exponent)
 {
     int64_t whole = (int64_t)exponent;
     bool is_whole = (double)whole == exponent;

@@ -118,7 +118,7 @@ static uint32_t dnl_magnitude_bits(float value)
     return dnl_float_bits(value) & ~DNL_F32_SIGN;
 }
 
-static bool dnl_check_post_parameters(const dnl_post *post, int index, dnl_error *error)
+DNL_COLD static bool dnl_check_post_parameters(const dnl_post *post, int index, dnl_error *error)
 {
     const char *name = dnl_post_name(post->kind);
     uint32_t alpha = dnl_magnitude_bits(post->alpha), beta = dnl_magnitude_bits(post->beta);
@@ -142,7 +142,7 @@ static bool dnl_check_post_parameters(const dnl_post *post, int index, dnl_error
 }
 
 /* Everything but the operand's own type and shape, and the size of sum_type. */
-static bool dnl_check_post(const dnl_post *post, int index, dnl_error *error)
+DNL_COLD static bool dnl_check_post(const dnl_post *post, int index, dnl_error *error)
 {
     int kind = dnl_enum_number(&post->kind, sizeof post->kind);
     if (kind < 0 || kind >= DNL_COUNT(dnl_post_names))

@@ -30,7 +30,8 @@ typedef struct dnl_backward {
 } dnl_backward;
 
 /* Gives slots to the gradient that the pass writes, to diff_dst as A and the other factor as B. */
-static bool dnl_add_backward(dnl_setup *s, const dnl_backward *b, dnl_route *route, dnl_output *out)
+DNL_COLD static bool dnl_add_backward(dnl_setup *s, const dnl_backward *b, dnl_route *route,
+                                      dnl_output *out)
 {
     bool of_data = b->pass == DNL_BACKWARD_DATA;
     const dnl_tensor *written = of_data ? b->src : b->weights;
@@ -72,7 +73,7 @@ static bool dnl_add_bias_gradient_slot(dnl_setup *s, const dnl_tensor *bias, int
 }
 
 /* The bias's gradient gets those post-ops of the weights' that mean the same for any shape. */
-static dnl_output dnl_bias_gradient_output(const dnl_output *weights, dnl_type type)
+DNL_COLD static dnl_output dnl_bias_gradient_output(const dnl_output *weights, dnl_type type)
 {
     dnl_output out = *weights;
     out.type = type;

@@ -42,7 +42,8 @@ static inline bool dnl_prefers_to_keep_a(const dnl_plan *plan)
 /* ---- Along k --------------------------------------------------------------------------------- */
 
 /* Each further block of k is another trip through memory for the sums, so long is good. */
-static int64_t dnl_longest_kc(const dnl_cpu *cpu, const dnl_problem *p, const dnl_plan *plan)
+DNL_COLD static int64_t dnl_longest_kc(const dnl_cpu *cpu, const dnl_problem *p,
+                                       const dnl_plan *plan)
 {
     enum { FEW_ROWS = 48, SHORT_KC = 256 };
     const dnl_tile *tile = &plan->tile;
@@ -83,7 +84,7 @@ static int64_t dnl_longest_kc(const dnl_cpu *cpu, const dnl_problem *p, const dn
 }
 
 /* A small output has too few tiles to share among threads, so they share k instead. */
-static int dnl_choose_splits(const dnl_problem *p, const dnl_plan *plan)
+DNL_COLD static int dnl_choose_splits(const dnl_problem *p, const dnl_plan *plan)
 {
     enum { MAX_SPLITS = 16, SMALL_SIDE = 128, SHORTEST_SPLIT = 256, CYCLES_A_SPLIT = 50000 };
     int splits = 1;
@@ -95,7 +96,7 @@ static int dnl_choose_splits(const dnl_problem *p, const dnl_plan *plan)
     return splits;
 }
 
-static void dnl_choose_kc(const dnl_cpu *cpu, const dnl_problem *p, dnl_plan *plan)
+DNL_COLD static void dnl_choose_kc(const dnl_cpu *cpu, const dnl_problem *p, dnl_plan *plan)
 {
     int64_t most = dnl_longest_kc(cpu, p, plan);
     int64_t unit = plan->tile.granule ? plan->tile.granule : most < 256 ? 8 : 64;
@@ -114,8 +115,8 @@ static inline bool dnl_a_stays(const dnl_cpu *cpu, const dnl_plan *plan, int64_t
 
 /* Each block of columns is another pass over A. Where those passes are cheap, narrow blocks leave
  * more of the caches to the rest. */
-static int64_t dnl_widest_nc(const dnl_cpu *cpu, const dnl_problem *p, const dnl_plan *plan,
-                             bool beyond_l2)
+DNL_COLD static int64_t dnl_widest_nc(const dnl_cpu *cpu, const dnl_problem *p,
+                                      const dnl_plan *plan, bool beyond_l2)
 {
     enum { SHORT_K = 192 };
     int64_t budget = dnl_b_block_budget(cpu);
@@ -136,8 +137,8 @@ static int64_t dnl_widest_nc(const dnl_cpu *cpu, const dnl_problem *p, const dnl
 }
 
 /* A call takes a chunk of rows when the next one is to be prefetched or packed in between. */
-static void dnl_choose_chunk(const dnl_cpu *cpu, const dnl_problem *p, dnl_plan *plan,
-                             bool beyond_l2)
+DNL_COLD static void dnl_choose_chunk(const dnl_cpu *cpu, const dnl_problem *p, dnl_plan *plan,
+                                      bool beyond_l2)
 {
     enum { TILES = 8, TRANSPOSED_ROWS = 16 };
     int64_t mr = plan->tile.mr, line = plan->kc * dnl_type_size(plan->tile.format.a);
@@ -162,7 +163,8 @@ static void dnl_choose_chunk(const dnl_cpu *cpu, const dnl_problem *p, dnl_plan 
 /* Packing repays a B that is not aligned, or whose rows crowd into few cache sets: a wide tile can
  * afford to take them from L2, and a narrow one cannot. It never repays a run with very
  * few rows. */
-static void dnl_choose_when_to_pack_b(const dnl_cpu *cpu, const dnl_problem *p, dnl_plan *plan)
+DNL_COLD static void dnl_choose_when_to_pack_b(const dnl_cpu *cpu, const dnl_problem *p,
+                                               dnl_plan *plan)
 {
     enum { FEW_ROWS_OF_TILES = 32, WIDE = 48, PAGE = 4096 };
     if (!plan->kernel_packs_b || plan->tile.format.group > 1 || dnl_keeps_partials(p, plan))

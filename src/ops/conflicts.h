@@ -16,7 +16,7 @@ DNL_COLD static bool dnl_same_layout(const dnl_tensor *a, const dnl_tensor *b)
 
 /* Tensors with gaps may interleave, so those are only known to meet if they start at one address.
  * Of a dynamic op's, only the part that every run uses is known to be there. */
-static dnl_conflict dnl_conflict_between(const dnl_setup *s, int output, int other)
+DNL_COLD static dnl_conflict dnl_conflict_between(const dnl_setup *s, int output, int other)
 {
     dnl_frame least;
     least.batch = least.length = 1;

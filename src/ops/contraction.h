@@ -34,8 +34,8 @@ static dnl_type dnl_slot_type(const dnl_setup *s, const dnl_route *route, int sl
     return s->operands[slot == DNL_SLOT_NEW ? route->constant : slot].tensor.type;
 }
 
-static dnl_factor dnl_factor_of(const dnl_setup *s, const dnl_contraction *c, int side,
-                                const dnl_dim *lines)
+DNL_COLD static dnl_factor dnl_factor_of(const dnl_setup *s, const dnl_contraction *c, int side,
+                                         const dnl_dim *lines)
 {
     int slot = side == DNL_SLOT_A ? c->route.a : c->route.b;
     dnl_type type = dnl_slot_type(s, &c->route, slot);
@@ -72,8 +72,8 @@ DNL_COLD static void dnl_fill_problem(const dnl_setup *s, const dnl_contraction 
 }
 
 /* Shares out the space's dimensions among c's m, n, k, batch and k_batch. */
-static void dnl_pose_problem(const dnl_setup *s, const dnl_space *space, const dnl_output *out,
-                             dnl_contraction *c, dnl_problem *p)
+DNL_COLD static void dnl_pose_problem(const dnl_setup *s, const dnl_space *space,
+                                      const dnl_output *out, dnl_contraction *c, dnl_problem *p)
 {
     dnl_space *rest = &c->batch;
     int a_size = dnl_type_size(dnl_slot_type(s, &c->route, c->route.a));
@@ -93,7 +93,7 @@ static void dnl_pose_problem(const dnl_setup *s, const dnl_space *space, const d
 }
 
 /* Exchanges the factors: the transpose of dst is B^T * A^T. */
-static void dnl_swap_factors(dnl_space *space, dnl_route *route)
+DNL_COLD static void dnl_swap_factors(dnl_space *space, dnl_route *route)
 {
     int a = route->a;
     route->a = route->b;
@@ -106,8 +106,8 @@ static void dnl_swap_factors(dnl_space *space, dnl_route *route)
 }
 
 /* Prices the product both ways round, and poses the cheaper. */
-static void dnl_orient(const dnl_setup *s, dnl_space *space, const dnl_output *out,
-                       dnl_contraction *c, dnl_problem *p)
+DNL_COLD static void dnl_orient(const dnl_setup *s, dnl_space *space, const dnl_output *out,
+                                dnl_contraction *c, dnl_problem *p)
 {
     dnl_pose_problem(s, space, out, c, p);
     c->plan = dnl_choose_method(s->backend, p);
@@ -147,7 +147,7 @@ static void dnl_run_prepack(const void *plan, const dnl_frame *frame)
 }
 
 /* Adds that stage, and gives the contraction the strides of the packed copy. */
-static void dnl_prepack_side(dnl_setup *s, dnl_contraction *c, int index, dnl_side *side)
+DNL_COLD static void dnl_prepack_side(dnl_setup *s, dnl_contraction *c, int index, dnl_side *side)
 {
     dnl_prepack *pre = (dnl_prepack *)dnl_keep(s, sizeof *pre);
     if (!pre)
@@ -213,8 +213,9 @@ DNL_COLD static dnl_view dnl_build_side(dnl_setup *s, dnl_contraction *c, const 
 /* ---- Kernels --------------------------------------------------------------------------------- */
 
 /* Builds the sides, and describes the product as one call over all of c's m, n and k. */
-static void dnl_describe_product(dnl_setup *s, dnl_contraction *c, const dnl_problem *p,
-                                 const dnl_output *out, dnl_program *program, dnl_kernel_desc *desc)
+DNL_COLD static void dnl_describe_product(dnl_setup *s, dnl_contraction *c, const dnl_problem *p,
+                                          const dnl_output *out, dnl_program *program,
+                                          dnl_kernel_desc *desc)
 {
     const dnl_plan *plan = &c->plan;
     dnl_view a = dnl_build_side(s, c, p, DNL_SLOT_A), b = dnl_build_side(s, c, p, DNL_SLOT_B);
@@ -235,7 +236,8 @@ static void dnl_describe_product(dnl_setup *s, dnl_contraction *c, const dnl_pro
 }
 
 /* Builds only the kernels that some run will call. `desc` has all that they share. */
-static void dnl_build_product_kernels(dnl_setup *s, dnl_contraction *c, dnl_kernel_desc *desc)
+DNL_COLD static void dnl_build_product_kernels(dnl_setup *s, dnl_contraction *c,
+                                               dnl_kernel_desc *desc)
 {
     const dnl_plan *plan = &c->plan;
     const dnl_program *epilogue = desc->program;
@@ -279,7 +281,7 @@ static void dnl_build_product_kernels(dnl_setup *s, dnl_contraction *c, dnl_kern
 
 /* Lays out the partial sums after the staging buffers, and returns the scratch that the stage
  * needs. */
-static int64_t dnl_lay_out_partials(const dnl_setup *s, dnl_contraction *c, int64_t steps)
+DNL_COLD static int64_t dnl_lay_out_partials(const dnl_setup *s, dnl_contraction *c, int64_t steps)
 {
     const dnl_plan *plan = &c->plan;
     c->split_blocks = dnl_div_up(steps, plan->splits);
@@ -356,8 +358,8 @@ static void dnl_build_contraction(dnl_setup *s, dnl_contraction *c, const dnl_pr
 }
 
 /* The cycles that a contraction would take. */
-static double dnl_price_contraction(dnl_setup *s, dnl_space space, dnl_route route,
-                                    const dnl_output *out)
+DNL_COLD static double dnl_price_contraction(dnl_setup *s, dnl_space space, dnl_route route,
+                                             const dnl_output *out)
 {
     dnl_contraction *c = (dnl_contraction *)dnl_arena_take(&s->temporary, sizeof *c);
     dnl_problem p;

@@ -30,7 +30,7 @@ static dnl_isa dnl_best_isa(const dnl_cpu *cpu, dnl_isa cap)
     return cap != DNL_ISA_BEST && cap < isa ? cap : isa;
 }
 
-static dnl_op *dnl_new_op(const dnl_options *options, dnl_isa isa)
+DNL_COLD static dnl_op *dnl_new_op(const dnl_options *options, dnl_isa isa)
 {
     dnl_arena arena = {options->allocator, NULL, false};
     dnl_op *op = (dnl_op *)dnl_arena_take(&arena, sizeof *op);
@@ -95,8 +95,9 @@ static bool dnl_follow_recipe(dnl_setup *s, dnl_recipe *recipe, const void *desc
     return valid && !*unusable;
 }
 
-static dnl_op *dnl_create_on(dnl_isa isa, dnl_recipe *recipe, const void *desc,
-                             const dnl_options *options, dnl_error *error, const char **unusable)
+DNL_COLD static dnl_op *dnl_create_on(dnl_isa isa, dnl_recipe *recipe, const void *desc,
+                                      const dnl_options *options, dnl_error *error,
+                                      const char **unusable)
 {
     dnl_op *op = dnl_new_op(options, isa);
     dnl_arena temporary = {options->allocator, NULL, false};

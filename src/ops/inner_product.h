@@ -18,7 +18,7 @@ typedef struct dnl_layer {
 } dnl_layer;
 
 /* Sees weights of shape [outputs, C * H * W] as [outputs, C, H, W]. */
-static dnl_tensor dnl_unflattened(const dnl_tensor *weights, const dnl_tensor *src)
+DNL_COLD static dnl_tensor dnl_unflattened(const dnl_tensor *weights, const dnl_tensor *src)
 {
     dnl_tensor view = *weights;
     int64_t stride = weights->shape[1] > 1 ? weights->strides[1] : 0;
@@ -31,7 +31,8 @@ static dnl_tensor dnl_unflattened(const dnl_tensor *weights, const dnl_tensor *s
     return view;
 }
 
-static bool dnl_check_layer(dnl_setup *s, const dnl_inner_product_desc *desc, dnl_layer *layer)
+DNL_COLD static bool dnl_check_layer(dnl_setup *s, const dnl_inner_product_desc *desc,
+                                     dnl_layer *layer)
 {
     const dnl_tensor *src = &desc->src, *weights = &desc->weights;
     if (!dnl_check_matrix(s, src, "src") || !dnl_check_matrix(s, weights, "weights"))
@@ -54,7 +55,8 @@ static bool dnl_check_layer(dnl_setup *s, const dnl_inner_product_desc *desc, dn
 }
 
 /* The dimensions of the tensor that the pass writes, and then those that it sums over. */
-static void dnl_layer_space(const dnl_layer *layer, dnl_pass pass, bool dynamic, dnl_space *space)
+DNL_COLD static void dnl_layer_space(const dnl_layer *layer, dnl_pass pass, bool dynamic,
+                                     dnl_space *space)
 {
     enum { BATCH, OUTPUTS, INPUTS };
     /* clang-format off */
@@ -96,9 +98,9 @@ static bool dnl_layer_forward(dnl_setup *s, const dnl_inner_product_desc *desc,
 }
 
 /* diff_bias is the sum of diff_dst over the batch. */
-static bool dnl_add_bias_gradient(dnl_setup *s, const dnl_inner_product_desc *desc,
-                                  const dnl_layer *layer, dnl_route route,
-                                  const dnl_output *weights_out)
+DNL_COLD static bool dnl_add_bias_gradient(dnl_setup *s, const dnl_inner_product_desc *desc,
+                                           const dnl_layer *layer, dnl_route route,
+                                           const dnl_output *weights_out)
 {
     const dnl_tensor *bias = &desc->bias, *dst = &layer->dst;
     if (!dnl_add_bias_gradient_slot(s, bias, &route.dst))
@@ -122,7 +124,7 @@ static bool dnl_add_bias_gradient(dnl_setup *s, const dnl_inner_product_desc *de
 }
 
 /* The post-ops' operands beside flattened weights are flattened too. */
-static void dnl_unflatten_operands(dnl_setup *s, const dnl_layer *layer)
+DNL_COLD static void dnl_unflatten_operands(dnl_setup *s, const dnl_layer *layer)
 {
     for (int slot = DNL_SLOT_FREE; slot < s->op->slots; slot++) {
         dnl_tensor *held = &s->operands[slot].held, matrix = layer->weights;
@@ -136,8 +138,8 @@ static void dnl_unflatten_operands(dnl_setup *s, const dnl_layer *layer)
     }
 }
 
-static bool dnl_layer_backward(dnl_setup *s, const dnl_inner_product_desc *desc,
-                               const dnl_layer *layer, dnl_space *space)
+DNL_COLD static bool dnl_layer_backward(dnl_setup *s, const dnl_inner_product_desc *desc,
+                                        const dnl_layer *layer, dnl_space *space)
 {
     dnl_backward backward = {desc->pass,  &layer->src, &layer->weights,
                              &layer->dst, desc->post,  &desc->quantization};

@@ -84,14 +84,14 @@ static int dnl_densest_dim(const dnl_space *space, int slot)
 /* A transposition writes down a block's rows. A square block uses whole cache lines and few pages
  * on both sides. But rows that are a large power of two apart share a few of L1's sets, and the
  * stores stall unless those can hold them all. */
-static int64_t dnl_transposed_rows(int64_t row_stride)
+DNL_COLD static int64_t dnl_transposed_rows(int64_t row_stride)
 {
     enum { SQUARE = 128, ONE_TILE = 16 };
     return dnl_min(dnl_max(dnl_rows_in_l1(row_stride), ONE_TILE), SQUARE);
 }
 
 /* Chooses the dimensions and blocks, and returns the method. */
-static dnl_method dnl_plan_mapper(dnl_mapper *m, dnl_type type)
+DNL_COLD static dnl_method dnl_plan_mapper(dnl_mapper *m, dnl_type type)
 {
     dnl_space *space = &m->outer;
     m->cols = dnl_remove_dim(space, dnl_densest_dim(space, DNL_SLOT_DST));
@@ -110,7 +110,7 @@ static dnl_method dnl_plan_mapper(dnl_mapper *m, dnl_type type)
     return transposes ? DNL_METHOD_TRANSPOSE : DNL_METHOD_MAP;
 }
 
-static void dnl_build_map_kernels(dnl_setup *s, dnl_mapper *m, dnl_kernel_desc *desc)
+DNL_COLD static void dnl_build_map_kernels(dnl_setup *s, dnl_mapper *m, dnl_kernel_desc *desc)
 {
     for (int last = 0; last < 2; last++) {
         desc->rows = m->block_rows;
@@ -168,7 +168,8 @@ DNL_COLD static const dnl_mapper *dnl_build_mapper(dnl_setup *s, dnl_space *spac
     return m;
 }
 
-static void dnl_add_mapper(dnl_setup *s, dnl_space *space, dnl_route route, dnl_map_program map)
+DNL_COLD static void dnl_add_mapper(dnl_setup *s, dnl_space *space, dnl_route route,
+                                    dnl_map_program map)
 {
     const dnl_mapper *m = dnl_build_mapper(s, space, route, map);
     if (!m)

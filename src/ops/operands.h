@@ -222,7 +222,7 @@ DNL_COLD static bool dnl_add_quantization(dnl_setup *s, const dnl_quantization *
     return true;
 }
 
-static bool dnl_has_scales(const dnl_quantization *q)
+DNL_COLD static bool dnl_has_scales(const dnl_quantization *q)
 {
     return dnl_is_given(&q->src_scale) || dnl_is_given(&q->weights_scale) ||
            dnl_is_given(&q->dst_scale);

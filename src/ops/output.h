@@ -32,7 +32,7 @@ static dnl_value dnl_with_operand(dnl_program *p, const dnl_output *out, dnl_lan
 /* From the sum of (a + shift) * b to that of (a - za) * (b - zb), which is less by
  *
  *     (za + shift) * sum(b)  +  zb * (sum(a) - depth * za) */
-static dnl_value dnl_remove_zero_points(dnl_program *p, const dnl_output *out, dnl_value x)
+DNL_COLD static dnl_value dnl_remove_zero_points(dnl_program *p, const dnl_output *out, dnl_value x)
 {
     if (out->weights_sums) {
         dnl_value zero = out->src_zero ? dnl_load_operand(p, out, out->src_zero) : DNL_NO_VALUE;
@@ -83,7 +83,7 @@ static dnl_value dnl_apply_post_ops(dnl_program *p, const dnl_output *out, dnl_v
 }
 
 /* Whether anything calls for the sum as a float. If not, its bits may go straight to dst. */
-static bool dnl_needs_floats(const dnl_output *out)
+DNL_COLD static bool dnl_needs_floats(const dnl_output *out)
 {
     for (int i = 0; i < DNL_MAX_POST; i++)
         if (out->post[i])

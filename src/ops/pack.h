@@ -69,7 +69,7 @@ static inline bool dnl_moves_as_bits(dnl_type from, dnl_type to)
 }
 
 /* Fills in `to`, for a packer that has everything before it. */
-static void dnl_lay_out_pack(dnl_packer *p, dnl_type type, int group, int lanes)
+DNL_COLD static void dnl_lay_out_pack(dnl_packer *p, dnl_type type, int group, int lanes)
 {
     int64_t group_bytes = (int64_t)group * dnl_type_size(type);
     int64_t groups = dnl_round_up(p->block_k, p->granule) / group;
@@ -152,8 +152,8 @@ static inline int dnl_shift_between(dnl_type from, dnl_type to)
 
 /* Converts `count` neighbours along k and stores them as one group. They come as one word from a
  * transposition or by groups, and are otherwise loaded one by one. */
-static void dnl_write_pack_program(dnl_program *p, const dnl_packer *packer, bool transposes,
-                                   int group, int count)
+DNL_COLD static void dnl_write_pack_program(dnl_program *p, const dnl_packer *packer,
+                                            bool transposes, int group, int count)
 {
     dnl_type from = packer->from.type, to = packer->to.type;
     int size = dnl_type_size(to);
@@ -197,7 +197,8 @@ static void dnl_build_pack_kernel(dnl_backend *backend, const dnl_packer *p, dnl
     desc->program = NULL;
 }
 
-static void dnl_build_line_packer(dnl_backend *backend, dnl_packer *p, dnl_kernel_desc *desc)
+DNL_COLD static void dnl_build_line_packer(dnl_backend *backend, dnl_packer *p,
+                                           dnl_kernel_desc *desc)
 {
     int group = p->by_groups ? p->to.group : 1;
     dnl_layout from = {p->from.line, p->from.k * group, false};
@@ -217,7 +218,8 @@ static void dnl_build_line_packer(dnl_backend *backend, dnl_packer *p, dnl_kerne
     }
 }
 
-static void dnl_build_panel_packer(dnl_backend *backend, dnl_packer *p, dnl_kernel_desc *desc)
+DNL_COLD static void dnl_build_panel_packer(dnl_backend *backend, dnl_packer *p,
+                                            dnl_kernel_desc *desc)
 {
     int group = p->to.group;
     dnl_layout from = {p->from.k * group, p->from.line, false}, to = {p->to.k, p->to.line, true};

@@ -66,8 +66,8 @@ static inline int64_t dnl_factor_bytes(const dnl_factor *f, int64_t lines, int64
 }
 
 /* Whether a kernel can read the factor's lines as they are, with no padding along k. */
-static bool dnl_has_whole_groups(const dnl_problem *p, const dnl_view *view, dnl_type type,
-                                 const dnl_tile *tile)
+DNL_COLD static bool dnl_has_whole_groups(const dnl_problem *p, const dnl_view *view, dnl_type type,
+                                          const dnl_tile *tile)
 {
     int granule = dnl_granule(tile);
     return view->type == type && dnl_k_is_adjacent(view) && p->k % granule == 0 &&
@@ -145,7 +145,7 @@ static inline bool dnl_straddles(const dnl_view *view, dnl_access access, int64_
 }
 
 /* A tile must not evict its own rows: A's, nor dst's where k is too short to hide the stores. */
-static int dnl_most_tile_rows(const dnl_problem *p)
+DNL_COLD static int dnl_most_tile_rows(const dnl_problem *p)
 {
     enum { SHORT_K = 64 };
     return (int)dnl_min(dnl_rows_in_l1(p->a.constant ? 0 : p->a.view.line),
@@ -214,7 +214,7 @@ DNL_COLD static bool dnl_price_method(const dnl_backend *backend, const dnl_prob
     return true;
 }
 
-static dnl_plan dnl_choose_method(const dnl_backend *backend, const dnl_problem *p)
+DNL_COLD static dnl_plan dnl_choose_method(const dnl_backend *backend, const dnl_problem *p)
 {
     dnl_plan best, other;
     dnl_price_method(backend, p, DNL_METHOD_BROADCAST, &best);

@@ -134,8 +134,8 @@ DNL_COLD static int dnl_add_factor_sums(dnl_setup *s, dnl_contraction *c, int si
 
 /* Adds a product, and whatever sums its zero points need. The space has dst's `rank` dimensions
  * first, and the strides of A and B. */
-static void dnl_add_product(dnl_setup *s, dnl_space *space, int rank, dnl_route route,
-                            dnl_output *out)
+DNL_COLD static void dnl_add_product(dnl_setup *s, dnl_space *space, int rank, dnl_route route,
+                                     dnl_output *out)
 {
     dnl_attach_operands(s, space, rank);
     dnl_problem problem;

@@ -31,8 +31,8 @@ typedef struct dnl_played_worker {
 } dnl_played_worker;
 
 /* When the last worker would finish, with blocks of mc x nc. */
-static double dnl_finish_time(const dnl_cpu *cpu, const dnl_problem *p, const dnl_plan *plan,
-                              int64_t mc, int64_t nc)
+DNL_COLD static double dnl_finish_time(const dnl_cpu *cpu, const dnl_problem *p,
+                                       const dnl_plan *plan, int64_t mc, int64_t nc)
 {
     const double slow_core = 0.03; /* the share of a task to allow for one */
     /* A cut between columns interrupts each row of dst, and of a B that is read in place. */
@@ -75,7 +75,8 @@ static double dnl_finish_time(const dnl_cpu *cpu, const dnl_problem *p, const dn
     return last + slow_core * (double)(mc * nc) * element;
 }
 
-static void dnl_share_among_workers(const dnl_cpu *cpu, const dnl_problem *p, dnl_plan *plan)
+DNL_COLD static void dnl_share_among_workers(const dnl_cpu *cpu, const dnl_problem *p,
+                                             dnl_plan *plan)
 {
     enum { PLENTY = 12 }; /* with so many tasks for each worker, the last one hardly matters */
     int64_t most = PLENTY * (int64_t)plan->workers / (p->batch * plan->splits);

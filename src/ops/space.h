@@ -69,7 +69,7 @@ DNL_COLD static dnl_dim dnl_remove_dim(dnl_space *space, int index)
 }
 
 /* Whether, in every slot, a step along `outer` is a whole walk along `inner`. */
-static bool dnl_continues(const dnl_dim *outer, const dnl_dim *inner)
+DNL_COLD static bool dnl_continues(const dnl_dim *outer, const dnl_dim *inner)
 {
     for (int slot = 0; slot < DNL_MAX_SLOTS; slot++)
         if (outer->stride[slot] != inner->stride[slot] * inner->size)
@@ -78,7 +78,7 @@ static bool dnl_continues(const dnl_dim *outer, const dnl_dim *inner)
 }
 
 /* Leaves as few dimensions as will do. Returns false if there is nothing to write. */
-static bool dnl_simplify(dnl_space *space)
+DNL_COLD static bool dnl_simplify(dnl_space *space)
 {
     for (int i = space->rank - 1; i >= 0; i--) {
         if (space->dim[i].size == 0 && !space->dim[i].reduced)

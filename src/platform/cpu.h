@@ -93,7 +93,7 @@ static bool dnl_system_saves(const dnl_cpuid *id, uint32_t registers)
 }
 
 /* Each level counts only on top of the one before, since its kernels use both. */
-static unsigned dnl_cpuid_features(const dnl_cpuid *id)
+DNL_COLD static unsigned dnl_cpuid_features(const dnl_cpuid *id)
 {
     const dnl_leaf *first = &id->extended[0], *second = &id->extended[1];
 
@@ -122,7 +122,7 @@ static unsigned dnl_cpuid_features(const dnl_cpuid *id)
 }
 
 /* The data cache of level 1 or 2, or 0 if none is reported. */
-static int64_t dnl_cpuid_cache_bytes(const dnl_cpuid *id, uint32_t level)
+DNL_COLD static int64_t dnl_cpuid_cache_bytes(const dnl_cpuid *id, uint32_t level)
 {
     for (int i = 0; i < DNL_COUNT(id->caches); i++) {
         const dnl_leaf *cache = &id->caches[i];
@@ -178,7 +178,7 @@ static uint32_t dnl_read_xcr0(void)
 }
 
 /* A leaf past the last gives another leaf's values, so each range's limit is read first. */
-static dnl_cpuid dnl_read_cpuid(void)
+DNL_COLD static dnl_cpuid dnl_read_cpuid(void)
 {
     dnl_cpuid id;
     DNL_CLEAR(id);
@@ -218,7 +218,7 @@ DNL_COLD static dnl_cpu dnl_detect_cpu(void)
  * dnl_host_cpu, a test may change it to force or hide features. */
 static dnl_cpu dnl_host;
 
-static const dnl_cpu *dnl_host_cpu(void)
+DNL_COLD static const dnl_cpu *dnl_host_cpu(void)
 {
     enum { DNL_UNKNOWN, DNL_WRITING, DNL_KNOWN };
     static dnl_atomic state;

@@ -161,7 +161,7 @@ static uint64_t dnl_microseconds(void)
 #endif
 
 /* The CPUs that this process may run on. */
-static int dnl_usable_cpus(void)
+DNL_COLD static int dnl_usable_cpus(void)
 {
     int count = 0;
 #if defined(_WIN32)

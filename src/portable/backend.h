@@ -14,7 +14,8 @@ static double dnl_portable_cycles_per_vector(const dnl_backend *self, bool pairs
 /* The cycles that a tile spends outside its loop. A dot tile has to add across its lanes. */
 enum { DNL_OUTER_TILE_CYCLES = 50, DNL_DOT_TILE_CYCLES = 85 };
 
-static void dnl_choose_portable_outer(const dnl_backend *self, const dnl_product *p, dnl_tile *tile)
+DNL_COLD static void dnl_choose_portable_outer(const dnl_backend *self, const dnl_product *p,
+                                               dnl_tile *tile)
 {
     /* No tile is quicker than one of 8 sums, since each waits for its own last step. */
     enum { FEWEST_SUMS = 8, MOST_SUMS = (int)DNL_PORTABLE_MR * DNL_PORTABLE_VECTORS };
@@ -32,7 +33,8 @@ static void dnl_choose_portable_outer(const dnl_backend *self, const dnl_product
                    (full + last) * (double)DNL_OUTER_TILE_CYCLES;
 }
 
-static void dnl_choose_portable_dot(const dnl_backend *self, const dnl_product *p, dnl_tile *tile)
+DNL_COLD static void dnl_choose_portable_dot(const dnl_backend *self, const dnl_product *p,
+                                             dnl_tile *tile)
 {
     const double scalar_step = 4; /* in steps of vectors, for a k that fills none */
     const double per_vector = dnl_portable_cycles_per_vector(self, false);

@@ -68,7 +68,7 @@ enum { DNL_SQUARE_PATCH = 16 }; /* the side of one that fills a register */
 /* A patch is square if some operand runs down the columns, so that both sides use whole cache
  * lines. Otherwise it is as wide as it can be, or, so that copies can be skipped, a single chunk
  * wide or a single row tall. */
-static int64_t dnl_map_patch_rows(const dnl_portable_kernel *kernel, int64_t rows)
+DNL_COLD static int64_t dnl_map_patch_rows(const dnl_portable_kernel *kernel, int64_t rows)
 {
     const dnl_script *script = &kernel->script;
     int64_t width = script->pads ? dnl_whole_vectors(kernel, kernel->cols) : kernel->cols;
@@ -94,7 +94,7 @@ static inline int64_t dnl_product_patch_cols(int64_t rows)
 }
 
 /* More than 8 only for a product so narrow that all its columns fit. */
-static int64_t dnl_product_patch_rows(const dnl_portable_kernel *kernel, int mr)
+DNL_COLD static int64_t dnl_product_patch_rows(const dnl_portable_kernel *kernel, int mr)
 {
     int64_t pitch = dnl_min(dnl_whole_vectors(kernel, kernel->cols), dnl_product_patch_cols(8));
     return DNL_BLOCK_LANES / pitch / mr * mr;

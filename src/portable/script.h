@@ -65,7 +65,7 @@ typedef struct dnl_script_writer {
 static const dnl_home dnl_input_home = {DNL_BASE_REGISTERS, 0};
 static const dnl_home dnl_zero_home = {DNL_BASE_CONSTANTS, 0};
 
-static dnl_home dnl_script_constant(dnl_script *script, uint32_t bits)
+DNL_COLD static dnl_home dnl_script_constant(dnl_script *script, uint32_t bits)
 {
     int index = 0;
     while (index < script->constant_count && script->constants[index * DNL_CHUNK] != bits)
@@ -134,7 +134,7 @@ DNL_COLD static void dnl_script_access(dnl_script_writer *w, dnl_lane_op op, dnl
         w->script->pads = true;
 }
 
-static void dnl_script_step(dnl_script_writer *w, int index)
+DNL_COLD static void dnl_script_step(dnl_script_writer *w, int index)
 {
     const dnl_step *step = &w->desc->program->steps[index];
     dnl_lane_op op = (dnl_lane_op)step->op;

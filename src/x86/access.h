@@ -74,8 +74,8 @@ static dnl_vector_op dnl_extension(dnl_type type)
 
 /* Moves the span's bytes `first` to `end`, within one 16-byte part of a vector, in as few pieces as
  * their stride allows. `reg` holds that part. */
-static void dnl_emit_pieces(dnl_generator *g, bool store, int reg, dnl_span span, int first,
-                            int end)
+DNL_COLD static void dnl_emit_pieces(dnl_generator *g, bool store, int reg, dnl_span span,
+                                     int first, int end)
 {
     static const dnl_vector_op inserts[] = {DNL_VPINSRB, DNL_VPINSRW, DNL_VPINSRD, DNL_VPINSRQ};
     static const dnl_vector_op extracts[] = {DNL_VPEXTRB_TO, DNL_VPEXTRW_TO, DNL_VPEXTRD_TO,
@@ -95,7 +95,7 @@ static void dnl_emit_pieces(dnl_generator *g, bool store, int reg, dnl_span span
 }
 
 /* Gathers the span into the low bytes of `to`, and zeroes the rest. */
-static void dnl_emit_gather(dnl_generator *g, int to, dnl_span span)
+DNL_COLD static void dnl_emit_gather(dnl_generator *g, int to, dnl_span span)
 {
     int bytes = span.count * span.size;
     for (int first = 0; first < bytes; first += 16) {
@@ -109,7 +109,7 @@ static void dnl_emit_gather(dnl_generator *g, int to, dnl_span span)
     }
 }
 
-static void dnl_emit_scatter(dnl_generator *g, dnl_span span, int from)
+DNL_COLD static void dnl_emit_scatter(dnl_generator *g, dnl_span span, int from)
 {
     int bytes = span.count * span.size;
     for (int first = 0; first < bytes; first += 16) {
@@ -138,7 +138,7 @@ static inline bool dnl_suits_combs(const dnl_generator *g, dnl_span span)
            span.stride <= DNL_WIDEST_COMB && span.count > 4;
 }
 
-static void dnl_emit_combs(dnl_generator *g, bool store, int reg, dnl_span span)
+DNL_COLD static void dnl_emit_combs(dnl_generator *g, bool store, int reg, dnl_span span)
 {
     int combs = (int)span.stride / 4, order = dnl_take(g);
     uint32_t lanes[2][16]; /* each element's lane, and each lane's element */
@@ -167,7 +167,7 @@ static void dnl_emit_combs(dnl_generator *g, bool store, int reg, dnl_span span)
 }
 
 /* Loads a span, and widens it with `extend`. Lanes past its end are zero. */
-static void dnl_emit_load(dnl_generator *g, int to, dnl_span span, dnl_vector_op extend)
+DNL_COLD static void dnl_emit_load(dnl_generator *g, int to, dnl_span span, dnl_vector_op extend)
 {
     static const dnl_vector_op repeats[] = {DNL_VPBROADCASTB, DNL_VPBROADCASTW, DNL_VBROADCASTSS};
     dnl_x86 *x = g->x;
@@ -197,7 +197,7 @@ static void dnl_emit_load(dnl_generator *g, int to, dnl_span span, dnl_vector_op
 }
 
 /* Keeps the low one or two bytes of each lane, side by side. */
-static void dnl_emit_truncate(dnl_generator *g, int to, int from, int size)
+DNL_COLD static void dnl_emit_truncate(dnl_generator *g, int to, int from, int size)
 {
     if (dnl_is_avx512(g)) {
         dnl_x86_mv(g->x, size == 2 ? DNL_VPMOVDW_TO : DNL_VPMOVDB_TO, dnl_reg(to), from);
@@ -217,7 +217,7 @@ static void dnl_emit_truncate(dnl_generator *g, int to, int from, int size)
 }
 
 /* AVX2's masked store is left unused: on AMD's cores it is slower than the pieces. */
-static void dnl_emit_store(dnl_generator *g, dnl_span span, int from)
+DNL_COLD static void dnl_emit_store(dnl_generator *g, dnl_span span, int from)
 {
     static const dnl_vector_op stores[] = {DNL_VPMOVDB_TO, DNL_VPMOVDW_TO, DNL_VMOVUPS_TO};
     bool masks =
@@ -237,7 +237,7 @@ static void dnl_emit_store(dnl_generator *g, dnl_span span, int from)
 }
 
 /* Stores floats as DNL_ROUNDED_BF16. */
-static void dnl_emit_rounding_store(dnl_generator *g, dnl_span span, int from)
+DNL_COLD static void dnl_emit_rounding_store(dnl_generator *g, dnl_span span, int from)
 {
     int narrow = dnl_take(g);
     dnl_x86_vvv(g->x, DNL_VCVTNE2PS2BF16, narrow, from, from);

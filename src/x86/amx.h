@@ -54,7 +54,7 @@ typedef struct dnl_amx {
 } dnl_amx;
 
 /* reg = min(reg, limit) */
-static void dnl_emit_min(dnl_x86 *x, int reg, dnl_rm limit)
+DNL_COLD static void dnl_emit_min(dnl_x86 *x, int reg, dnl_rm limit)
 {
     dnl_x86_rm(x, DNL_X_CMP, reg, limit);
     dnl_x86_rm(x, DNL_X_CMOVG, reg, limit);
@@ -84,7 +84,7 @@ static dnl_tile_config dnl_tile_config_for(const dnl_kernel_desc *desc, int heig
 }
 
 /* This also makes the sums zero. */
-static void dnl_emit_configure(const dnl_amx *amx)
+DNL_COLD static void dnl_emit_configure(const dnl_amx *amx)
 {
     dnl_x86 *x = amx->g->x;
     const dnl_kernel_desc *desc = amx->g->desc;
@@ -112,7 +112,7 @@ static void dnl_emit_configure(const dnl_amx *amx)
 enum { DNL_SUMS = DNL_A, DNL_STOP = DNL_B };
 
 /* The next block lies to the right. Asking for its lines from here spreads the requests out. */
-static void dnl_emit_prefetch_next_block(dnl_generator *g, const dnl_registers *tile)
+DNL_COLD static void dnl_emit_prefetch_next_block(dnl_generator *g, const dnl_registers *tile)
 {
     dnl_x86_ri(g->x, DNL_X_ADD_I, DNL_COL, g->desc->nr);
     dnl_emit_prefetch_output(g, tile);
@@ -120,7 +120,7 @@ static void dnl_emit_prefetch_next_block(dnl_generator *g, const dnl_registers *
 }
 
 /* Finishes `rows` rows at a time, for as long as they fit before DNL_STOP. */
-static void dnl_emit_finish_rows(dnl_lowering *epilogue, int rows, int cols)
+DNL_COLD static void dnl_emit_finish_rows(dnl_lowering *epilogue, int rows, int cols)
 {
     dnl_generator *g = epilogue->g;
     dnl_x86 *x = g->x;
@@ -149,7 +149,7 @@ static void dnl_emit_finish_rows(dnl_lowering *epilogue, int rows, int cols)
 }
 
 /* The same for all the rows, if the pending block is one of those with `cols` columns. */
-static void dnl_emit_finish_block(dnl_lowering *epilogue, int cols, bool is_tail)
+DNL_COLD static void dnl_emit_finish_block(dnl_lowering *epilogue, int cols, bool is_tail)
 {
     dnl_x86 *x = epilogue->g->x;
     const dnl_kernel_desc *desc = epilogue->g->desc;
@@ -164,7 +164,7 @@ static void dnl_emit_finish_block(dnl_lowering *epilogue, int cols, bool is_tail
 
 /* The subroutine that finishes the pending rows before the one in DNL_TEMP. Every loop calls it, so
  * the epilogue is written once, and it keeps their registers. */
-static dnl_label dnl_emit_finisher(dnl_generator *g)
+DNL_COLD static dnl_label dnl_emit_finisher(dnl_generator *g)
 {
     static const int kept[] = {DNL_ROW, DNL_COL, DNL_A, DNL_B, DNL_COUNTER, DNL_TERMS, DNL_PAIR};
     const int pushed = 8 * (1 + DNL_COUNT(kept)); /* with the return address */
@@ -197,7 +197,7 @@ static dnl_label dnl_emit_finisher(dnl_generator *g)
 }
 
 /* Finishes one of `parts` equal shares of a block, if any of it is still pending. */
-static void dnl_emit_finish_share(const dnl_amx *amx, int64_t parts)
+DNL_COLD static void dnl_emit_finish_share(const dnl_amx *amx, int64_t parts)
 {
     dnl_x86 *x = amx->g->x;
     int64_t rows = dnl_round_up(dnl_div_up(2 * (int64_t)amx->height, parts), DNL_ROWS_A_PASS);
@@ -222,7 +222,8 @@ static dnl_vector_op dnl_tile_multiply(dnl_format format)
 }
 
 /* A tile's address is that of its first row, with the stride as the index. */
-static void dnl_emit_tile_move(dnl_x86 *x, dnl_vector_op op, int tile, dnl_rm at, int64_t stride)
+DNL_COLD static void dnl_emit_tile_move(dnl_x86 *x, dnl_vector_op op, int tile, dnl_rm at,
+                                        int64_t stride)
 {
     dnl_x86_ri(x, DNL_X_MOV_I, DNL_TEMP, stride);
     dnl_x86_tm(x, op, tile, dnl_indexed(at.base, DNL_TEMP, 0, at.offset));
@@ -230,7 +231,7 @@ static void dnl_emit_tile_move(dnl_x86 *x, dnl_vector_op op, int tile, dnl_rm at
 
 /* One step along k. Tiles are not renamed, so a load waits for the last multiply that read its
  * register. Each therefore comes as late as it can, and runs behind the multiply before it. */
-static void dnl_emit_amx_step(dnl_generator *g, const void *state, int step)
+DNL_COLD static void dnl_emit_amx_step(dnl_generator *g, const void *state, int step)
 {
     const dnl_amx *amx = (const dnl_amx *)state;
     const dnl_kernel_desc *desc = g->desc;
@@ -261,7 +262,7 @@ static void dnl_emit_amx_step(dnl_generator *g, const void *state, int step)
 
 /* Makes the block the pending one, and clears its tiles for the next. Where two tiles overlap, they
  * store the same sums. */
-static void dnl_emit_hand_over(const dnl_amx *amx)
+DNL_COLD static void dnl_emit_hand_over(const dnl_amx *amx)
 {
     dnl_x86 *x = amx->g->x;
     DNL_MARK(x, "store the sums, which are now pending");
@@ -287,7 +288,7 @@ static void dnl_emit_hand_over(const dnl_amx *amx)
     }
 }
 
-static void dnl_emit_amx_block(dnl_amx *amx, int64_t cols)
+DNL_COLD static void dnl_emit_amx_block(dnl_amx *amx, int64_t cols)
 {
     const dnl_kernel_desc *desc = amx->g->desc;
     int groups = desc->granule / desc->format.group;
@@ -310,7 +311,7 @@ static void dnl_emit_amx_block(dnl_amx *amx, int64_t cols)
 
 /* Finds the block's last tile: at its usual place, or higher if the call's rows end before it does,
  * but never above the first row of all. */
-static void dnl_emit_place_last_tile(const dnl_amx *amx)
+DNL_COLD static void dnl_emit_place_last_tile(const dnl_amx *amx)
 {
     dnl_x86 *x = amx->g->x;
     dnl_x86_rm(x, DNL_X_MOV, DNL_LOADS, DNL_ARGUMENT(rows));
@@ -326,7 +327,7 @@ static void dnl_emit_place_last_tile(const dnl_amx *amx)
 }
 
 /* Rows of blocks that are `down` tiles high, for as long as the last of those has a row to do. */
-static void dnl_emit_amx_rows(dnl_amx *amx, int down)
+DNL_COLD static void dnl_emit_amx_rows(dnl_amx *amx, int down)
 {
     dnl_x86 *x = amx->g->x;
     const dnl_kernel_desc *desc = amx->g->desc;
@@ -355,8 +356,8 @@ static void dnl_emit_amx_rows(dnl_amx *amx, int down)
 }
 
 /* Returns where the function starts. k must not be 0. */
-static dnl_label dnl_emit_amx_kernel(dnl_x86 *x, const dnl_kernel_desc *desc,
-                                     dnl_convention convention)
+DNL_COLD static dnl_label dnl_emit_amx_kernel(dnl_x86 *x, const dnl_kernel_desc *desc,
+                                              dnl_convention convention)
 {
     dnl_generator g = {x, desc, DNL_AMX_COLS, 0, false};
     bool exact = desc->row_counts == DNL_ROWS_EXACT;

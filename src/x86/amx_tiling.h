@@ -17,7 +17,7 @@ enum {
 };
 
 /* Returns false if the tiles cannot take these types. */
-static bool dnl_amx_format(const dnl_cpu *cpu, const dnl_product *p, dnl_format *format)
+DNL_COLD static bool dnl_amx_format(const dnl_cpu *cpu, const dnl_product *p, dnl_format *format)
 {
     dnl_format same = {p->a, p->b, 4 / dnl_type_size(p->a)}, bf16 = {DNL_BF16, DNL_BF16, 2};
     *format = same;
@@ -38,7 +38,8 @@ static int64_t dnl_amx_step_groups(int64_t groups)
     return dnl_div_up(groups, dnl_div_up(groups, DNL_AMX_ROWS));
 }
 
-static double dnl_amx_cycles(const dnl_cpu *cpu, const dnl_product *p, const dnl_tile *tile)
+DNL_COLD static double dnl_amx_cycles(const dnl_cpu *cpu, const dnl_product *p,
+                                      const dnl_tile *tile)
 {
     int64_t steps = dnl_div_up(p->k, tile->granule), groups = tile->granule / tile->format.group;
     int64_t row_tiles = dnl_div_up(p->m, DNL_AMX_ROWS), col_tiles = dnl_div_up(p->n, DNL_AMX_COLS);

@@ -40,7 +40,8 @@ static dnl_label dnl_x86_emit(dnl_x86_backend *self, const dnl_kernel_desc *desc
     return dnl_emit_amx_kernel(&self->x, desc, self->convention);
 }
 
-static void dnl_x86_build(dnl_backend *base, const dnl_kernel_desc *desc, dnl_kernel *kernel)
+DNL_COLD static void dnl_x86_build(dnl_backend *base, const dnl_kernel_desc *desc,
+                                   dnl_kernel *kernel)
 {
     dnl_x86_backend *self = (dnl_x86_backend *)base;
     dnl_entry *entry = (dnl_entry *)dnl_arena_take(self->x.arena, sizeof *entry);
@@ -76,7 +77,7 @@ static void dnl_x86_start(dnl_x86_backend *self, dnl_isa isa, const dnl_cpu *cpu
 }
 
 /* Maps the code, and points each kernel at its own. Returns null, or why that cannot be done. */
-static const char *dnl_x86_finish(dnl_x86_backend *self, dnl_pages *pages, dnl_info *info)
+DNL_COLD static const char *dnl_x86_finish(dnl_x86_backend *self, dnl_pages *pages, dnl_info *info)
 {
     dnl_x86 *x = &self->x;
     if (self->base.isa == DNL_ISA_AMX && !self->uses_tiles)

@@ -22,7 +22,7 @@ typedef struct dnl_chains {
 } dnl_chains;
 
 /* Loads a group of rows from B's source, and interleaves them. */
-static int dnl_emit_source_group(dnl_generator *g, dnl_rm at, int count)
+DNL_COLD static int dnl_emit_source_group(dnl_generator *g, dnl_rm at, int count)
 {
     dnl_format format = g->desc->format;
     int size = dnl_type_size(format.b), word = dnl_take(g);
@@ -42,8 +42,8 @@ static int dnl_emit_source_group(dnl_generator *g, dnl_rm at, int count)
 
 /* One vector of B's row k. While the multipliers are busy the store ports are idle, so packing B on
  * its first use costs next to nothing. */
-static dnl_rm dnl_emit_b(dnl_generator *g, const dnl_registers *tile, int k, int vector,
-                         bool shared)
+DNL_COLD static dnl_rm dnl_emit_b(dnl_generator *g, const dnl_registers *tile, int k, int vector,
+                                  bool shared)
 {
     const dnl_layout *b = &g->desc->layout[DNL_SLOT_B];
     int count = dnl_lanes_in(g, tile->cols, vector);
@@ -58,7 +58,7 @@ static dnl_rm dnl_emit_b(dnl_generator *g, const dnl_registers *tile, int k, int
 }
 
 /* One step along k: load a row of B, then add it to each row of the tile, scaled by A[row][k]. */
-static void dnl_emit_broadcast_step(dnl_generator *g, const void *sums, int k)
+DNL_COLD static void dnl_emit_broadcast_step(dnl_generator *g, const void *sums, int k)
 {
     const dnl_chains *chains = (const dnl_chains *)sums;
     const dnl_registers *tile = &chains->tile[k % chains->count];
@@ -86,7 +86,7 @@ static void dnl_emit_broadcast_step(dnl_generator *g, const void *sums, int k)
 }
 
 /* The batch-reduce loop: the sums stay in their registers from one term to the next. */
-static void dnl_emit_terms(dnl_generator *g, const dnl_walk *walk)
+DNL_COLD static void dnl_emit_terms(dnl_generator *g, const dnl_walk *walk)
 {
     dnl_x86 *x = g->x;
     DNL_MARK(x, g->desc->batch == DNL_BATCH_SINGLE ? "point at A and B" : "batch loop: a term");
@@ -125,7 +125,8 @@ static int dnl_broadcast_registers(dnl_format format, int rows, int vectors, int
 }
 
 /* The chains that keep the multipliers busy, if there are registers and steps enough for them. */
-static int dnl_broadcast_chains(dnl_format format, int registers, int rows, int vectors, int64_t k)
+DNL_COLD static int dnl_broadcast_chains(dnl_format format, int registers, int rows, int vectors,
+                                         int64_t k)
 {
     int chains = 1;
     while (rows * vectors * chains < DNL_MAX_CHAINS && k / format.group >= (int64_t)4 * chains &&
@@ -135,7 +136,7 @@ static int dnl_broadcast_chains(dnl_format format, int registers, int rows, int 
 }
 
 /* Gives the tile its registers, holding zeros or the operand `seed`. */
-static void dnl_emit_first_sums(dnl_generator *g, dnl_registers *tile, int seed)
+DNL_COLD static void dnl_emit_first_sums(dnl_generator *g, dnl_registers *tile, int seed)
 {
     const dnl_layout *layout = &g->desc->layout[seed];
     dnl_rm corner = seed ? dnl_emit_address(g, DNL_LOADS, seed) : dnl_reg(0);
@@ -154,7 +155,7 @@ static void dnl_emit_first_sums(dnl_generator *g, dnl_registers *tile, int seed)
     }
 }
 
-static void dnl_emit_broadcast_tile(dnl_generator *g, dnl_registers *tile)
+DNL_COLD static void dnl_emit_broadcast_tile(dnl_generator *g, dnl_registers *tile)
 {
     const dnl_kernel_desc *desc = g->desc;
     int size = tile->rows * tile->vectors;

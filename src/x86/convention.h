@@ -22,14 +22,14 @@ static int dnl_saved_registers(const dnl_generator *g, dnl_convention convention
 }
 
 /* Win64 also preserves the low 16 bytes of vector registers 6 to 15. */
-static void dnl_emit_win64_vectors(dnl_generator *g, dnl_vector_op move)
+DNL_COLD static void dnl_emit_win64_vectors(dnl_generator *g, dnl_vector_op move)
 {
     for (int reg = 6; reg < 16; reg++)
         dnl_x86_vm(g->x, move, reg, dnl_sized(dnl_local(DNL_FRAME_SAVED + 16 * (reg - 6)), 16));
 }
 
 /* Returns where the function starts. `extra` is the stack wanted from DNL_FRAME_BYTES on. */
-static dnl_label dnl_emit_entry(dnl_generator *g, dnl_convention convention, int extra)
+DNL_COLD static dnl_label dnl_emit_entry(dnl_generator *g, dnl_convention convention, int extra)
 {
     enum { CODE_ALIGNMENT = 16, FRAME_ALIGNMENT = 64, PAGE = 4096 };
     dnl_x86 *x = g->x;
@@ -55,7 +55,7 @@ static dnl_label dnl_emit_entry(dnl_generator *g, dnl_convention convention, int
     return start;
 }
 
-static void dnl_emit_exit(dnl_generator *g, dnl_convention convention)
+DNL_COLD static void dnl_emit_exit(dnl_generator *g, dnl_convention convention)
 {
     dnl_x86 *x = g->x;
     int saved[4], count = dnl_saved_registers(g, convention, saved);

@@ -35,7 +35,7 @@ static int dnl_dot_registers(dnl_format format, int lanes, int mr, int64_t cols,
            dnl_multiply_registers(format);
 }
 
-static void dnl_emit_dot_step(dnl_generator *g, const void *sums, int step)
+DNL_COLD static void dnl_emit_dot_step(dnl_generator *g, const void *sums, int step)
 {
     const dnl_dots *dots = (const dnl_dots *)sums;
     const dnl_layout *a = &g->desc->layout[DNL_SLOT_A], *b = &g->desc->layout[DNL_SLOT_B];
@@ -82,7 +82,8 @@ static void dnl_emit_merge(dnl_generator *g, int left, int right, int cols)
 }
 
 /* Sums a few columns along k, and merges them into one register for each row. */
-static void dnl_emit_dots(dnl_generator *g, int rows, int first_col, int cols, uint8_t *result)
+DNL_COLD static void dnl_emit_dots(dnl_generator *g, int rows, int first_col, int cols,
+                                   uint8_t *result)
 {
     const dnl_kernel_desc *desc = g->desc;
     dnl_dots dots;

@@ -11,8 +11,8 @@ enum { DNL_LONGEST_UNROLLED_EPILOGUE = 200 };
 
 /* Runs the program on a tile's first `rows` rows, as many vectors at a time as there are registers
  * for. Their inputs are at `copy`, or in the tile's registers if that is null. */
-static void dnl_emit_program_rows(dnl_lowering *l, const dnl_registers *tile, int rows,
-                                  const dnl_rm *copy)
+DNL_COLD static void dnl_emit_program_rows(dnl_lowering *l, const dnl_registers *tile, int rows,
+                                           const dnl_rm *copy)
 {
     dnl_generator *g = l->g;
     int aimed[2] = {-1, -1}, total = rows * tile->vectors;
@@ -38,7 +38,7 @@ static void dnl_emit_program_rows(dnl_lowering *l, const dnl_registers *tile, in
     }
 }
 
-static void dnl_emit_program_loop(dnl_lowering *l, const dnl_registers *tile)
+DNL_COLD static void dnl_emit_program_loop(dnl_lowering *l, const dnl_registers *tile)
 {
     dnl_generator *g = l->g;
     dnl_x86 *x = g->x;

@@ -10,7 +10,7 @@
 
 /* ---- Tiles ----------------------------------------------------------------------------------- */
 
-static void dnl_emit_add_partials(dnl_generator *g, const dnl_registers *tile)
+DNL_COLD static void dnl_emit_add_partials(dnl_generator *g, const dnl_registers *tile)
 {
     const dnl_layout *layout = &g->desc->layout[DNL_SLOT_PARTIAL];
     DNL_MARK(g->x, "add the sums of earlier blocks of k");
@@ -23,7 +23,7 @@ static void dnl_emit_add_partials(dnl_generator *g, const dnl_registers *tile)
     dnl_emit_loop_end(g, loop);
 }
 
-static void dnl_emit_tile(dnl_lowering *epilogue, int rows, int cols)
+DNL_COLD static void dnl_emit_tile(dnl_lowering *epilogue, int rows, int cols)
 {
     dnl_generator *g = epilogue->g;
     const dnl_kernel_desc *desc = g->desc;
@@ -53,7 +53,8 @@ static void dnl_emit_tile(dnl_lowering *epilogue, int rows, int cols)
 typedef void dnl_loop_body(dnl_lowering *epilogue, int rows, int cols);
 
 /* From left to right, `width` columns at a time. */
-static void dnl_emit_across(dnl_lowering *epilogue, int rows, int width, dnl_loop_body *body)
+DNL_COLD static void dnl_emit_across(dnl_lowering *epilogue, int rows, int width,
+                                     dnl_loop_body *body)
 {
     dnl_x86 *x = epilogue->g->x;
     int64_t cols = epilogue->g->desc->cols, whole = cols / width * width;
@@ -92,8 +93,8 @@ static void dnl_emit_tile_row(dnl_lowering *epilogue, int rows, int nr)
 }
 
 /* `count` rows of tiles of one height, which end at row `end`. The first may be done already. */
-static void dnl_emit_known_rows(dnl_lowering *epilogue, int height, int64_t count, int64_t end,
-                                bool after_packing)
+DNL_COLD static void dnl_emit_known_rows(dnl_lowering *epilogue, int height, int64_t count,
+                                         int64_t end, bool after_packing)
 {
     dnl_x86 *x = epilogue->g->x;
     if (count == 0)
@@ -115,7 +116,7 @@ static void dnl_emit_known_rows(dnl_lowering *epilogue, int height, int64_t coun
 }
 
 /* The first row of tiles, if the call asks it to pack B. */
-static void dnl_emit_packing_row(dnl_lowering *epilogue, int height)
+DNL_COLD static void dnl_emit_packing_row(dnl_lowering *epilogue, int height)
 {
     dnl_generator *g = epilogue->g;
     if (!g->desc->b_source_row)
@@ -129,7 +130,7 @@ static void dnl_emit_packing_row(dnl_lowering *epilogue, int height)
     dnl_x86_land(g->x, packed);
 }
 
-static void dnl_emit_product_rows(dnl_lowering *epilogue)
+DNL_COLD static void dnl_emit_product_rows(dnl_lowering *epilogue)
 {
     const dnl_kernel_desc *desc = epilogue->g->desc;
     if (desc->row_counts == DNL_ROWS_EXACT) {
@@ -151,8 +152,8 @@ static void dnl_emit_product_rows(dnl_lowering *epilogue)
 }
 
 /* Tiles of the given heights, tallest first, and then single rows. */
-static void dnl_emit_heights(dnl_lowering *epilogue, int tall, int low, int cols,
-                             dnl_loop_body *body)
+DNL_COLD static void dnl_emit_heights(dnl_lowering *epilogue, int tall, int low, int cols,
+                                      dnl_loop_body *body)
 {
     const dnl_kernel_desc *desc = epilogue->g->desc;
     int heights[] = {tall, low, 1};
@@ -168,7 +169,7 @@ static void dnl_emit_heights(dnl_lowering *epilogue, int tall, int low, int cols
 /* A map's tile has enough vectors to overlap their latencies, and to share a long program's
  * constants. A short program on long rows waits only for memory, which streams faster through a
  * wide loop whose loads and stores alternate. */
-static void dnl_emit_map(dnl_lowering *epilogue)
+DNL_COLD static void dnl_emit_map(dnl_lowering *epilogue)
 {
     enum { SHORT_PROGRAM = 4, LONG_PROGRAM = 30 }; /* instructions */
     enum { LONG_ROW = 1024, WIDE_LOOP = 16 };
@@ -202,7 +203,7 @@ static bool dnl_may_repeat(const dnl_kernel_desc *desc)
 
 /* A transposition goes down the columns, which is the way that its source runs. Single rows are
  * slow to gather, so where it can it ends with four that overlap those before. */
-static void dnl_emit_transposed_column(dnl_lowering *epilogue, int rows, int cols)
+DNL_COLD static void dnl_emit_transposed_column(dnl_lowering *epilogue, int rows, int cols)
 {
     enum { LOW = 4 };
     dnl_x86 *x = epilogue->g->x;
@@ -230,7 +231,8 @@ static void dnl_emit_transposed_column(dnl_lowering *epilogue, int rows, int col
 }
 
 /* Returns where the function starts. */
-static dnl_label dnl_emit_kernel(dnl_x86 *x, const dnl_kernel_desc *desc, dnl_convention convention)
+DNL_COLD static dnl_label dnl_emit_kernel(dnl_x86 *x, const dnl_kernel_desc *desc,
+                                          dnl_convention convention)
 {
     dnl_generator g = {x, desc, x->width / 4, 0, false};
     dnl_lowering epilogue;

@@ -42,7 +42,7 @@ typedef struct dnl_lowering {
 } dnl_lowering;
 
 /* Whether a value is fetched only by the step that uses it. */
-static inline bool dnl_is_lazy(const dnl_lowering *l, dnl_value v)
+DNL_ALWAYS_INLINE bool dnl_is_lazy(const dnl_lowering *l, dnl_value v)
 {
     int op = l->program->steps[v].op;
     return op == DNL_LANE_CONSTANT || (op == DNL_LANE_LOAD && l->last_use[v] == v + 1);
@@ -62,7 +62,8 @@ static inline bool dnl_stays_in_memory(const dnl_lowering *l, dnl_value v)
     return dnl_is_lazy(l, v) && !dnl_is_shared(l, v);
 }
 
-static void dnl_prepare_lowering(dnl_lowering *l, dnl_generator *g, const dnl_program *program)
+DNL_COLD static void dnl_prepare_lowering(dnl_lowering *l, dnl_generator *g,
+                                          const dnl_program *program)
 {
     l->g = g;
     l->program = program;
@@ -132,7 +133,7 @@ static int dnl_in_register(dnl_lowering *l, dnl_value v)
 }
 
 /* A value as an r/m operand: in memory if an instruction can read it there. */
-static dnl_rm dnl_anywhere(dnl_lowering *l, dnl_value v)
+DNL_COLD static dnl_rm dnl_anywhere(dnl_lowering *l, dnl_value v)
 {
     const dnl_step *step = &l->program->steps[v];
     dnl_generator *g = l->g;
@@ -169,7 +170,7 @@ static int dnl_result(dnl_lowering *l)
 
 /* An FMA overwrites one of its operands. The digits in its name give their order in a * b + c, and
  * the table has the forms 132, 213 and 231 one after the other. */
-static int dnl_lower_fma(dnl_lowering *l, const dnl_step *step)
+DNL_COLD static int dnl_lower_fma(dnl_lowering *l, const dnl_step *step)
 {
     int form = step->op == DNL_LANE_FMA ? DNL_VFMADD132PS : DNL_VFNMADD132PS;
     dnl_value a = step->in[0], b = step->in[1], c = step->in[2];
@@ -200,7 +201,7 @@ static int dnl_lower_fma(dnl_lowering *l, const dnl_step *step)
     return to;
 }
 
-static int dnl_lower_select(dnl_lowering *l, const dnl_step *step)
+DNL_COLD static int dnl_lower_select(dnl_lowering *l, const dnl_step *step)
 {
     static const uint8_t predicates[] = {0x00, 0x04, 0x11, 0x12}; /* by dnl_comparison, all quiet */
     dnl_generator *g = l->g;
@@ -225,7 +226,7 @@ static int dnl_lower_select(dnl_lowering *l, const dnl_step *step)
     return to;
 }
 
-static int dnl_lower_from_f16(dnl_lowering *l, dnl_value v)
+DNL_COLD static int dnl_lower_from_f16(dnl_lowering *l, dnl_value v)
 {
     const dnl_step *source = &l->program->steps[v];
     if (dnl_stays_in_memory(l, v) && source->type == DNL_F16) {
@@ -259,7 +260,8 @@ static int dnl_lower_store(dnl_lowering *l, const dnl_step *step)
     return from;
 }
 
-static int dnl_lower_unary(dnl_lowering *l, const dnl_step *step, dnl_vector_op op, int immediate)
+DNL_COLD static int dnl_lower_unary(dnl_lowering *l, const dnl_step *step, dnl_vector_op op,
+                                    int immediate)
 {
     int from = dnl_in_register(l, step->in[0]), to = dnl_result(l);
     dnl_x86_vmi(l->g->x, op, to, dnl_reg(from), immediate);
@@ -277,7 +279,7 @@ static int dnl_lower_binary(dnl_lowering *l, const dnl_step *step, dnl_vector_op
 }
 
 /* Returns the register of the step's value. */
-static int dnl_lower_step(dnl_lowering *l, const dnl_step *step)
+DNL_COLD static int dnl_lower_step(dnl_lowering *l, const dnl_step *step)
 {
     switch ((dnl_lane_op)step->op) {
     case DNL_LANE_INPUT: return l->spots[l->spot].reg;
@@ -351,7 +353,7 @@ static void dnl_lower_step_everywhere(dnl_lowering *l, const dnl_step *step, int
 
 /* Runs the program on up to DNL_MAX_SPOTS vectors. `aimed` says which slots DNL_LOADS and
  * DNL_STORES point into, or -1. */
-static void dnl_lower_program(dnl_lowering *l, dnl_spot *spots, int count, int aimed[2])
+DNL_COLD static void dnl_lower_program(dnl_lowering *l, dnl_spot *spots, int count, int aimed[2])
 {
     l->spare = dnl_free_count(l->g) - DNL_STEP_REGISTERS - count * (l->live - l->has_input);
     l->shared_inputs = 0;

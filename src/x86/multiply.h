@@ -15,7 +15,7 @@
  *     u8, s8  s8, u8              4       vpdpbusd, whose first factor is the unsigned one
  *     s16     s8 or u8            2       vpmaddwd and vpaddd, which cannot saturate
  */
-static void dnl_emit_multiply(dnl_generator *g, int sum, dnl_rm a, dnl_rm b)
+DNL_COLD static void dnl_emit_multiply(dnl_generator *g, int sum, dnl_rm a, dnl_rm b)
 {
     dnl_type type = g->desc->format.a;
     bool a_first = dnl_is_int8(type) ? type == DNL_U8 : a.place == DNL_IN_REGISTER;
@@ -51,7 +51,7 @@ static inline dnl_vector_op dnl_sum_addition(const dnl_generator *g)
     return dnl_is_integer(g->desc->format.a) ? DNL_VPADDD : DNL_VADDPS;
 }
 
-static void dnl_emit_add_into(dnl_generator *g, int sum, int other)
+DNL_COLD static void dnl_emit_add_into(dnl_generator *g, int sum, int other)
 {
     dnl_x86_vvv(g->x, dnl_sum_addition(g), sum, sum, other);
     dnl_give(g, other);
@@ -73,7 +73,7 @@ static int dnl_emit_widen(dnl_generator *g, int reg, dnl_type type)
 
 /* Gives `count` adjacent groups of B as a factor. If it is `shared` by several multiplies, or
  * cannot be read from memory as it is, it gets a register: pass it to dnl_drop afterwards. */
-static dnl_rm dnl_emit_b_vector(dnl_generator *g, dnl_rm at, int count, bool shared)
+DNL_COLD static dnl_rm dnl_emit_b_vector(dnl_generator *g, dnl_rm at, int count, bool shared)
 {
     dnl_format format = g->desc->format;
     int size = format.group * dnl_type_size(format.b);
@@ -122,7 +122,7 @@ enum { DNL_MULTIPLIES_A_PASS = 96, DNL_MAX_UNROLL = 8 };
 enum { DNL_B_LOADS_A_PASS = 16 };
 
 /* The steps left over are written out after the loop, so a slightly shorter pass may save code. */
-static int dnl_choose_unroll(const dnl_walk *walk, bool prefetches)
+DNL_COLD static int dnl_choose_unroll(const dnl_walk *walk, bool prefetches)
 {
     int64_t wanted = dnl_min(DNL_MAX_UNROLL, dnl_div_up(DNL_MULTIPLIES_A_PASS, walk->multiplies));
     wanted = dnl_min(wanted, dnl_max(DNL_B_LOADS_A_PASS / walk->b_loads, 1));
@@ -135,7 +135,7 @@ static int dnl_choose_unroll(const dnl_walk *walk, bool prefetches)
 }
 
 /* Returns how many steps DNL_A and DNL_B have moved on. The others were reached by offsets. */
-static int64_t dnl_emit_walk(dnl_generator *g, const dnl_walk *walk)
+DNL_COLD static int64_t dnl_emit_walk(dnl_generator *g, const dnl_walk *walk)
 {
     const dnl_kernel_desc *desc = g->desc;
     int unroll = dnl_choose_unroll(walk, desc->prefetch_rate > 0);
@@ -170,7 +170,7 @@ static int64_t dnl_emit_walk(dnl_generator *g, const dnl_walk *walk)
 }
 
 /* Points DNL_A and DNL_B at the start of the tile's rows and columns. */
-static void dnl_emit_operand_starts(dnl_generator *g)
+DNL_COLD static void dnl_emit_operand_starts(dnl_generator *g)
 {
     const dnl_kernel_desc *desc = g->desc;
     dnl_emit_corner(g, DNL_A, DNL_SLOT_A, desc->layout[DNL_SLOT_A].row, 0);

@@ -10,7 +10,7 @@
 #define DNL_REGION(field) dnl_mem(DNL_TEMP, offsetof(dnl_region, field))
 
 /* Aims the cursor at the region in DNL_TEMP. At the end of the list, DNL_AHEAD_END becomes 0. */
-static void dnl_emit_enter_region(dnl_generator *g)
+DNL_COLD static void dnl_emit_enter_region(dnl_generator *g)
 {
     dnl_x86 *x = g->x;
     dnl_x86_mr(x, DNL_X_MOV_TO, dnl_local(DNL_FRAME_REGION), DNL_TEMP);
@@ -33,7 +33,7 @@ static void dnl_emit_prefetch_start(dnl_generator *g)
 }
 
 /* Fetches the cursor's next `bytes`, in whole lines. */
-static void dnl_emit_prefetch(dnl_generator *g, double bytes)
+DNL_COLD static void dnl_emit_prefetch(dnl_generator *g, double bytes)
 {
     enum { MOST_LINES = 8 }; /* more would only wait for fill buffers */
     dnl_x86 *x = g->x;

@@ -37,7 +37,7 @@ static int dnl_vector_registers(const dnl_backend *backend)
     return backend->lanes == 16 ? 32 : 16;
 }
 
-static dnl_format dnl_vector_format(const dnl_backend *backend, const dnl_product *p)
+DNL_COLD static dnl_format dnl_vector_format(const dnl_backend *backend, const dnl_product *p)
 {
     unsigned features = backend->cpu->features;
     bool avx512 = backend->lanes == 16;
@@ -71,8 +71,8 @@ static double dnl_step_instructions(dnl_format format, int rows, int vectors)
 }
 
 /* One step of a tile of rows x vectors multiplies, which loads rows + vectors operands. */
-static double dnl_step_cycles(const dnl_backend *backend, const dnl_product *p,
-                              const dnl_tile *tile, int rows, int vectors)
+DNL_COLD static double dnl_step_cycles(const dnl_backend *backend, const dnl_product *p,
+                                       const dnl_tile *tile, int rows, int vectors)
 {
     enum { MANY_ROWS = 40 };
     int group_bytes = tile->format.group * dnl_type_size(tile->format.b);
@@ -103,8 +103,8 @@ static double dnl_broadcast_tile_cycles(const dnl_backend *backend, const dnl_pr
            dnl_tile_overhead + rows * vectors * (tile->chains - 0.75);
 }
 
-static double dnl_broadcast_cycles(const dnl_backend *backend, const dnl_product *p,
-                                   const dnl_tile *tile)
+DNL_COLD static double dnl_broadcast_cycles(const dnl_backend *backend, const dnl_product *p,
+                                            const dnl_tile *tile)
 {
     int64_t row_tiles = dnl_div_up(p->m, tile->mr), tall = p->m % row_tiles, wide = p->n / tile->nr;
     int low = (int)(p->m / row_tiles), vectors = tile->nr / backend->lanes;
@@ -118,8 +118,8 @@ static double dnl_broadcast_cycles(const dnl_backend *backend, const dnl_product
 }
 
 /* Tries each width, with as many rows as then fit in the registers. */
-static void dnl_choose_broadcast_tile(const dnl_backend *backend, const dnl_product *p,
-                                      dnl_tile *best)
+DNL_COLD static void dnl_choose_broadcast_tile(const dnl_backend *backend, const dnl_product *p,
+                                               dnl_tile *best)
 {
     int registers = dnl_vector_registers(backend);
     int64_t widest = dnl_min(DNL_MAX_TILE_VECTORS, dnl_div_up(p->n, backend->lanes));
@@ -145,7 +145,8 @@ static void dnl_choose_broadcast_tile(const dnl_backend *backend, const dnl_prod
     }
 }
 
-static void dnl_choose_dot_tile(const dnl_backend *backend, const dnl_product *p, dnl_tile *tile)
+DNL_COLD static void dnl_choose_dot_tile(const dnl_backend *backend, const dnl_product *p,
+                                         dnl_tile *tile)
 {
     int registers = dnl_vector_registers(backend);
     int64_t cols = dnl_min(p->n, backend->lanes);

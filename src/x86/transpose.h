@@ -10,7 +10,7 @@
 #include "access.h"
 
 /* Puts `run` adjacent elements into one part of `to`. Part 0 comes first, and clears the others. */
-static void dnl_emit_load_part(dnl_generator *g, int to, int part, int run, dnl_rm at)
+DNL_COLD static void dnl_emit_load_part(dnl_generator *g, int to, int part, int run, dnl_rm at)
 {
     dnl_type type = g->desc->format.a;
     dnl_vector_op insert = run == 8 ? DNL_VINSERTF32X8 : DNL_VINSERTF128;
@@ -26,7 +26,7 @@ static void dnl_emit_load_part(dnl_generator *g, int to, int part, int run, dnl_
     }
 }
 
-static void dnl_emit_transpose_4x4(dnl_generator *g, uint8_t reg[4])
+DNL_COLD static void dnl_emit_transpose_4x4(dnl_generator *g, uint8_t reg[4])
 {
     enum { LOW_PAIRS = 0x44, HIGH_PAIRS = 0xEE };
     dnl_x86 *x = g->x;
@@ -57,7 +57,7 @@ static void dnl_emit_exchange_halves(dnl_generator *g, uint8_t *upper, const uin
 }
 
 /* The tile is one vector wide, and has one row or a multiple of four. */
-static void dnl_emit_transposed_tile(dnl_generator *g, dnl_registers *tile)
+DNL_COLD static void dnl_emit_transposed_tile(dnl_generator *g, dnl_registers *tile)
 {
     const dnl_layout *layout = &g->desc->layout[DNL_SLOT_A];
     DNL_MARK(g->x, "load and transpose");

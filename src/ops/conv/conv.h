@@ -8,8 +8,8 @@
 #include "weights_pass.h"
 
 /* Checks one of the descriptor's arrays. With a `least` of 1, all zeros mean all ones. */
-static bool dnl_read_spatial(dnl_setup *s, const int64_t given[3], const char *name, int count,
-                             int64_t least, int64_t values[3])
+DNL_COLD static bool dnl_read_spatial(dnl_setup *s, const int64_t given[3], const char *name,
+                                      int count, int64_t least, int64_t values[3])
 {
     bool all_zero = !given[0] && !given[1] && !given[2];
     for (int i = 0; i < 3; i++) {
@@ -24,7 +24,8 @@ static bool dnl_read_spatial(dnl_setup *s, const int64_t given[3], const char *n
     return true;
 }
 
-static bool dnl_check_conv_channels(dnl_setup *s, const dnl_conv_desc *desc, dnl_conv_layer *layer)
+DNL_COLD static bool dnl_check_conv_channels(dnl_setup *s, const dnl_conv_desc *desc,
+                                             dnl_conv_layer *layer)
 {
     const dnl_tensor *src = &desc->src, *weights = &desc->weights;
     if (!dnl_check_tensor(src, "src", s->error) || !dnl_check_tensor(weights, "weights", s->error))
@@ -69,8 +70,8 @@ typedef struct dnl_axis_desc {
 } dnl_axis_desc;
 
 /* Fills in an axis, and the rules for its two widths. */
-static bool dnl_measure_axis(dnl_setup *s, dnl_axis_desc d, int index, dnl_conv_layer *layer,
-                             dnl_axis *axis)
+DNL_COLD static bool dnl_measure_axis(dnl_setup *s, dnl_axis_desc d, int index,
+                                      dnl_conv_layer *layer, dnl_axis *axis)
 {
     const double limit = (double)DNL_MAX_ELEMENTS;
     if (d.taps == 0 || (double)d.taps * (double)d.dilation > limit ||
@@ -109,7 +110,8 @@ static bool dnl_measure_axis(dnl_setup *s, dnl_axis_desc d, int index, dnl_conv_
     return true;
 }
 
-static bool dnl_check_conv_axes(dnl_setup *s, const dnl_conv_desc *desc, dnl_conv_layer *layer)
+DNL_COLD static bool dnl_check_conv_axes(dnl_setup *s, const dnl_conv_desc *desc,
+                                         dnl_conv_layer *layer)
 {
     int count = layer->src.rank - 2;
     int64_t stride[3], dilation[3], both[3], before[3], after[3], extra[3];
@@ -136,7 +138,8 @@ static bool dnl_check_conv_axes(dnl_setup *s, const dnl_conv_desc *desc, dnl_con
     return true;
 }
 
-static bool dnl_infer_conv_dst(dnl_setup *s, const dnl_conv_desc *desc, dnl_conv_layer *layer)
+DNL_COLD static bool dnl_infer_conv_dst(dnl_setup *s, const dnl_conv_desc *desc,
+                                        dnl_conv_layer *layer)
 {
     const dnl_tensor *src = &layer->src;
     dnl_tensor result;
@@ -159,8 +162,8 @@ static bool dnl_infer_conv_dst(dnl_setup *s, const dnl_conv_desc *desc, dnl_conv
 
 /* Reshapes a tensor of one number, or of one for each of `channels`, so that it broadcasts
  * to dst. */
-static bool dnl_spread_over_channels(dnl_setup *s, dnl_tensor *t, const char *name,
-                                     int64_t channels, int rank)
+DNL_COLD static bool dnl_spread_over_channels(dnl_setup *s, dnl_tensor *t, const char *name,
+                                              int64_t channels, int rank)
 {
     if (!dnl_is_given(t))
         return true;
@@ -179,7 +182,8 @@ static bool dnl_spread_over_channels(dnl_setup *s, dnl_tensor *t, const char *na
     return true;
 }
 
-static bool dnl_conv_forward(dnl_setup *s, const dnl_conv_desc *desc, const dnl_conv_layer *layer)
+DNL_COLD static bool dnl_conv_forward(dnl_setup *s, const dnl_conv_desc *desc,
+                                      const dnl_conv_layer *layer)
 {
     dnl_tensor bias = desc->bias;
     dnl_quantization q = desc->quantization;

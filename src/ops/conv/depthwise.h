@@ -126,7 +126,7 @@ static dnl_value dnl_load_input(dnl_run_writer *w, int64_t offset, int64_t pixel
 }
 
 /* Adds one row of taps to the sums, input by input. */
-static void dnl_write_tap_row(dnl_run_writer *w, int64_t first_tap, int64_t offset)
+DNL_COLD static void dnl_write_tap_row(dnl_run_writer *w, int64_t first_tap, int64_t offset)
 {
     int64_t taps = w->d->base.problem.axis[DNL_X].taps, uses = w->segment->run * taps;
     int64_t output = w->source->output, step = w->source->tap[DNL_X];
@@ -151,7 +151,7 @@ static void dnl_write_tap_row(dnl_run_writer *w, int64_t first_tap, int64_t offs
     }
 }
 
-static void dnl_write_run(dnl_run_writer *w, dnl_output out)
+DNL_COLD static void dnl_write_run(dnl_run_writer *w, dnl_output out)
 {
     const dnl_axis *axis = w->d->base.problem.axis;
     for (int i = 0; i < DNL_MAX_RUN; i++)
@@ -175,8 +175,8 @@ static void dnl_write_run(dnl_run_writer *w, dnl_output out)
 /* ---- Planning -------------------------------------------------------------------------------- */
 
 /* The longest run whose program fits, with an epilogue of so many steps and values. */
-static int64_t dnl_longest_run(const dnl_backend *backend, const dnl_conv_problem *p, int steps,
-                               int values)
+DNL_COLD static int64_t dnl_longest_run(const dnl_backend *backend, const dnl_conv_problem *p,
+                                        int steps, int values)
 {
     const dnl_axis *x = &p->axis[DNL_X];
     int64_t taps = dnl_conv_taps(p), input_steps = p->src_type == DNL_F32 ? 1 : 3;
@@ -203,8 +203,8 @@ static bool dnl_waits_for_memory(const dnl_conv_problem *p, int lanes)
 /* The channels in a box. A channels-last image is read fastest in whole pixels, so long as their
  * weights stay in L1, and in whole rows, so long as the patch can hold those. Any other goes a
  * cache line of channels at a time, or more if their planes fit in L1. */
-static int64_t dnl_depthwise_channels(const dnl_cpu *cpu, const dnl_conv_problem *p,
-                                      bool channels_last)
+DNL_COLD static int64_t dnl_depthwise_channels(const dnl_cpu *cpu, const dnl_conv_problem *p,
+                                               bool channels_last)
 {
     enum { LINE = DNL_CACHE_LINE / 4, MOST_PLANES = 128 };
     const dnl_axis *x = &p->axis[DNL_X], *y = &p->axis[DNL_Y];
@@ -275,7 +275,7 @@ static void dnl_add_segment(dnl_row_source *source, int64_t first, int64_t run, 
 
 /* Each run that meets the padding is a segment of its own. Returns false if the image must be
  * copied. */
-static bool dnl_plan_in_place(const dnl_depthwise *d, dnl_row_source *image)
+DNL_COLD static bool dnl_plan_in_place(const dnl_depthwise *d, dnl_row_source *image)
 {
     const dnl_conv_problem *p = &d->base.problem;
     const dnl_axis *x = &p->axis[DNL_X], *z = &p->axis[DNL_Z];
@@ -327,7 +327,7 @@ DNL_COLD static void dnl_build_segments(dnl_setup *s, dnl_depthwise *d, dnl_row_
     }
 }
 
-static void dnl_build_depthwise_kernels(dnl_setup *s, dnl_depthwise *d, dnl_output out)
+DNL_COLD static void dnl_build_depthwise_kernels(dnl_setup *s, dnl_depthwise *d, dnl_output out)
 {
     dnl_convolver *c = &d->base;
     const dnl_conv_problem *p = &c->problem;

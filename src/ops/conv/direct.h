@@ -122,15 +122,15 @@ static void dnl_prepare_direct(const dnl_convolver *c, const char *weights, char
 
 /* Few channels to a group would leave the movers' lanes empty, so a box then takes several groups.
  */
-static int64_t dnl_groups_in_box(const dnl_conv_problem *p, int lanes)
+DNL_COLD static int64_t dnl_groups_in_box(const dnl_conv_problem *p, int lanes)
 {
     return dnl_even_block(
         p->groups, dnl_max(2 * (int64_t)lanes / dnl_max(dnl_min(p->inputs, p->outputs), 1), 1), 1);
 }
 
 /* Folds whatever would leave a seam, and takes enough pixels to fill several register tiles. */
-static void dnl_size_seamless_patch(const dnl_cpu *cpu, const dnl_conv_problem *p,
-                                    dnl_conv_patch *patch)
+DNL_COLD static void dnl_size_seamless_patch(const dnl_cpu *cpu, const dnl_conv_problem *p,
+                                             dnl_conv_patch *patch)
 {
     enum { PIXELS = 96, FEW_PIXELS = 32 };
     const dnl_axis *y = &p->axis[DNL_Y];
@@ -147,7 +147,7 @@ static void dnl_size_seamless_patch(const dnl_cpu *cpu, const dnl_conv_problem *
 }
 
 /* Blocks of output channels, and of terms, whose weights stay in L2. */
-static void dnl_block_direct_weights(const dnl_cpu *cpu, dnl_direct *d)
+DNL_COLD static void dnl_block_direct_weights(const dnl_cpu *cpu, dnl_direct *d)
 {
     dnl_convolver *c = &d->base;
     const dnl_conv_problem *p = &c->problem;
@@ -160,7 +160,8 @@ static void dnl_block_direct_weights(const dnl_cpu *cpu, dnl_direct *d)
     d->terms_a_call = whole ? terms : dnl_even_block(terms, budget / (per_term * c->tile.nr), 1);
 }
 
-static double dnl_direct_cycles(const dnl_setup *s, const dnl_direct *d, const dnl_product *product)
+DNL_COLD static double dnl_direct_cycles(const dnl_setup *s, const dnl_direct *d,
+                                         const dnl_product *product)
 {
     const double call = 30;
     const dnl_convolver *c = &d->base;
@@ -224,8 +225,8 @@ DNL_COLD static bool dnl_plan_direct_by(const dnl_setup *s, const dnl_conv_probl
 }
 
 /* `other` is room to work in. */
-static void dnl_plan_direct(const dnl_setup *s, const dnl_conv_problem *p, dnl_direct *d,
-                            dnl_direct *other)
+DNL_COLD static void dnl_plan_direct(const dnl_setup *s, const dnl_conv_problem *p, dnl_direct *d,
+                                     dnl_direct *other)
 {
     enum { SHORT_ROW = 40 };
     bool short_rows = p->axis[DNL_X].out <= SHORT_ROW && !p->dynamic_width;
@@ -243,7 +244,7 @@ static void dnl_plan_direct(const dnl_setup *s, const dnl_conv_problem *p, dnl_d
 /* ---- Building -------------------------------------------------------------------------------- */
 
 /* An integer src with a zero point or a shift needs the sum of each output channel's weights. */
-static void dnl_build_weight_sums(dnl_setup *s, dnl_direct *d, dnl_output *out)
+DNL_COLD static void dnl_build_weight_sums(dnl_setup *s, dnl_direct *d, dnl_output *out)
 {
     dnl_convolver *c = &d->base;
     dnl_conv_problem *p = &c->problem;

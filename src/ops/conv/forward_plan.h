@@ -24,8 +24,8 @@ static int64_t dnl_rows_within(const dnl_conv_patch *patch, const dnl_axis *y, i
 
 /* Chooses the folds, and a box whose patch stays in L2 beside the weights. The patch has its type,
  * layout, groups and channels. Neither the folds nor the width depend on the workers. */
-static void dnl_size_patch(const dnl_cpu *cpu, const dnl_conv_problem *p, int64_t widest,
-                           int64_t unit, dnl_conv_patch *patch)
+DNL_COLD static void dnl_size_patch(const dnl_cpu *cpu, const dnl_conv_problem *p, int64_t widest,
+                                    int64_t unit, dnl_conv_patch *patch)
 {
     enum { USUAL_ROWS = 8 };
     const dnl_axis *y = &p->axis[DNL_Y], *x = &p->axis[DNL_X];
@@ -58,14 +58,14 @@ static int64_t dnl_most_planes(const dnl_conv_problem *p)
 }
 
 /* The rows in the last box, through all its planes, if it has fewer than the others. */
-static int64_t dnl_rows_in_last_box(const dnl_conv_patch *patch, const dnl_conv_problem *p)
+DNL_COLD static int64_t dnl_rows_in_last_box(const dnl_conv_patch *patch, const dnl_conv_problem *p)
 {
     return patch->planes > 1 ? dnl_most_planes(p) % patch->planes * patch->rows
                              : p->axis[DNL_Y].out % patch->rows;
 }
 
 /* Cuts the rows so that the workers' shares are about equal. That changes no result. */
-static void dnl_share_rows(dnl_convolver *c)
+DNL_COLD static void dnl_share_rows(dnl_convolver *c)
 {
 
     const dnl_conv_problem *p = &c->problem;
@@ -94,7 +94,7 @@ static void dnl_share_rows(dnl_convolver *c)
 }
 
 /* Decides whether to prefetch the images, and returns the bytes of that for one block of a box. */
-static double dnl_plan_ahead(const dnl_cpu *cpu, dnl_convolver *c)
+DNL_COLD static double dnl_plan_ahead(const dnl_cpu *cpu, dnl_convolver *c)
 {
     const dnl_conv_problem *p = &c->problem;
     const dnl_conv_patch *patch = &c->patch;
@@ -161,8 +161,8 @@ DNL_COLD static void dnl_finish_sum(dnl_program *p, dnl_value sum, const void *o
     dnl_write_output(p, (const dnl_output *)output, sum);
 }
 
-static void dnl_build_finisher(dnl_setup *s, dnl_convolver *c, const dnl_output *out,
-                               int64_t sums_pixel, int64_t sums_channel)
+DNL_COLD static void dnl_build_finisher(dnl_setup *s, dnl_convolver *c, const dnl_output *out,
+                                        int64_t sums_pixel, int64_t sums_channel)
 {
     const dnl_conv_problem *p = &c->problem;
     bool several_rows = c->whole_boxes;
@@ -183,7 +183,7 @@ static void dnl_build_finisher(dnl_setup *s, dnl_convolver *c, const dnl_output 
 }
 
 /* Adds the stages of a method that has built its own kernels. */
-static void dnl_add_convolver(dnl_setup *s, dnl_convolver *c)
+DNL_COLD static void dnl_add_convolver(dnl_setup *s, dnl_convolver *c)
 {
     const dnl_conv_problem *p = &c->problem;
     int64_t scratch = c->workers * dnl_conv_worker_bytes(c);

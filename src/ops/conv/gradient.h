@@ -158,8 +158,8 @@ static void dnl_run_gradient(const void *plan, const dnl_frame *frame)
 enum { DNL_GRADIENT_WIDTH = 128 }; /* of a box */
 
 /* Lays out the sums, with rows of `channels` for `groups` groups, and a box of diff_dst. */
-static void dnl_lay_out_gradient(const dnl_setup *s, dnl_gradient *g, int64_t channels,
-                                 int64_t groups)
+DNL_COLD static void dnl_lay_out_gradient(const dnl_setup *s, dnl_gradient *g, int64_t channels,
+                                          int64_t groups)
 {
     dnl_convolver *c = &g->base;
     const dnl_conv_patch *patch = &c->patch;
@@ -175,7 +175,8 @@ static void dnl_lay_out_gradient(const dnl_setup *s, dnl_gradient *g, int64_t ch
         (patch->planes - 1) * g->diff_plane + patch->rows * g->diff_row + DNL_CACHE_LINE;
 }
 
-static void dnl_plan_direct_gradient(const dnl_setup *s, const dnl_conv_problem *p, dnl_gradient *g)
+DNL_COLD static void dnl_plan_direct_gradient(const dnl_setup *s, const dnl_conv_problem *p,
+                                              dnl_gradient *g)
 {
     dnl_convolver *c = &g->base;
     dnl_conv_patch *patch = &c->patch;
@@ -228,7 +229,7 @@ static void dnl_describe_pixel_sum(const dnl_convolver *c, const dnl_program *pr
     desc->resumes = true;
 }
 
-static void dnl_build_direct_gradient(dnl_setup *s, dnl_gradient *g)
+DNL_COLD static void dnl_build_direct_gradient(dnl_setup *s, dnl_gradient *g)
 {
     const dnl_convolver *c = &g->base;
     const dnl_conv_problem *p = &c->problem;
@@ -275,7 +276,7 @@ static void dnl_add_other_splits(dnl_program *p, dnl_value sum, const void *grad
 }
 
 /* Chooses the splits from the shape, and then makes the tasks narrow enough to go round. */
-static void dnl_share_gradient(dnl_gradient *g)
+DNL_COLD static void dnl_share_gradient(dnl_gradient *g)
 {
     enum { TASKS = 16 };
     const double shortest_split = 30000, work_to_overhead = 24;
@@ -295,7 +296,7 @@ static void dnl_share_gradient(dnl_gradient *g)
 
 /* Adds the stages of a method that has built its own kernels. They leave the total of the sums in
  * the first split. */
-static void dnl_add_gradient_stages(dnl_setup *s, dnl_gradient *g)
+DNL_COLD static void dnl_add_gradient_stages(dnl_setup *s, dnl_gradient *g)
 {
     dnl_convolver *c = &g->base;
     dnl_share_gradient(g);
@@ -313,7 +314,7 @@ static void dnl_add_gradient_stages(dnl_setup *s, dnl_gradient *g)
     dnl_add_mapper(s, &all, in_place, adding);
 }
 
-static void dnl_report_gradient(dnl_info *info, const dnl_gradient *g)
+DNL_COLD static void dnl_report_gradient(dnl_info *info, const dnl_gradient *g)
 {
     const dnl_convolver *c = &g->base;
     info->algorithm = c->name;

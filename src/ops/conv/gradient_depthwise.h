@@ -39,8 +39,8 @@ static void dnl_add_depthwise_box(const dnl_gradient *g, dnl_conv_block *block, 
     }
 }
 
-static void dnl_plan_depthwise_gradient(const dnl_setup *s, const dnl_conv_problem *p,
-                                        dnl_depthwise_gradient *d)
+DNL_COLD static void dnl_plan_depthwise_gradient(const dnl_setup *s, const dnl_conv_problem *p,
+                                                 dnl_depthwise_gradient *d)
 {
     dnl_gradient *g = &d->base;
     dnl_convolver *c = &g->base;
@@ -80,8 +80,8 @@ static void dnl_plan_depthwise_gradient(const dnl_setup *s, const dnl_conv_probl
 
 /* Goes through the inputs from left to right. Neighbouring pixels share those that they have in
  * common, if the taps lie side by side. */
-static void dnl_write_gradient_piece(dnl_program *p, const dnl_depthwise_gradient *d, dnl_type type,
-                                     int64_t width)
+DNL_COLD static void dnl_write_gradient_piece(dnl_program *p, const dnl_depthwise_gradient *d,
+                                              dnl_type type, int64_t width)
 {
     const dnl_gradient *g = &d->base;
     const dnl_conv_patch *patch = &g->base.patch;
@@ -116,7 +116,7 @@ static void dnl_write_gradient_piece(dnl_program *p, const dnl_depthwise_gradien
         dnl_store_item(p, weights, tap, sums[tap]);
 }
 
-static void dnl_build_depthwise_gradient(dnl_setup *s, dnl_depthwise_gradient *d)
+DNL_COLD static void dnl_build_depthwise_gradient(dnl_setup *s, dnl_depthwise_gradient *d)
 {
     enum { WIDEST = 32 };
     const dnl_gradient *g = &d->base;

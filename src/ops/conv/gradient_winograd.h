@@ -189,7 +189,7 @@ DNL_COLD static bool dnl_plan_gradient_tiles(const dnl_setup *s, dnl_convolver *
 
 /* Every tap gets a like rounding error, so none may have far fewer pixels to sum than
  * the others. */
-static bool dnl_taps_are_alike(const dnl_axis *axis)
+DNL_COLD static bool dnl_taps_are_alike(const dnl_axis *axis)
 {
     dnl_reach first = dnl_reach_of(axis, true, 0, axis->in, 0, axis->out);
     dnl_reach last = dnl_reach_of(axis, true, axis->taps - 1, axis->in, 0, axis->out);
@@ -197,8 +197,8 @@ static bool dnl_taps_are_alike(const dnl_axis *axis)
            dnl_min(axis->in, axis->out);
 }
 
-static bool dnl_plan_winograd_gradient(const dnl_setup *s, const dnl_conv_problem *p,
-                                       dnl_winograd_gradient *w)
+DNL_COLD static bool dnl_plan_winograd_gradient(const dnl_setup *s, const dnl_conv_problem *p,
+                                                dnl_winograd_gradient *w)
 {
     dnl_gradient *g = &w->base;
     dnl_convolver *c = &g->base;
@@ -222,7 +222,7 @@ static bool dnl_plan_winograd_gradient(const dnl_setup *s, const dnl_conv_proble
 /* ---- Building -------------------------------------------------------------------------------- */
 
 /* Adds a row to each channel's total magnitude, and keeps its largest. */
-static void dnl_build_measure(dnl_setup *s, dnl_gradient_factor *f)
+DNL_COLD static void dnl_build_measure(dnl_setup *s, dnl_gradient_factor *f)
 {
     const dnl_spreading *layout = &f->layout;
     dnl_series pixels = {DNL_SLOT_A, 0, layout->pixel}, results = {DNL_SLOT_DST, 0, layout->tile};

@@ -63,7 +63,7 @@ static void dnl_judge_tiles(const dnl_guard *g, const char *sizes, int64_t rows,
 
 /* For each column it stores the tile row's total, and then the least window of the first output
  * row, of the first two, and so on. */
-static void dnl_write_windows(dnl_program *p, const dnl_guard *g)
+DNL_COLD static void dnl_write_windows(dnl_program *p, const dnl_guard *g)
 {
     dnl_series results = {DNL_SLOT_DST, 0, g->pitch};
     dnl_value across[DNL_MAX_POINTS], total = DNL_NO_VALUE, least = DNL_NO_VALUE;
@@ -85,7 +85,7 @@ static void dnl_write_windows(dnl_program *p, const dnl_guard *g)
 }
 
 /* Fills in the rest of `g`, and returns the temporary bytes that it needs. */
-static int64_t dnl_build_guard(dnl_setup *s, dnl_guard *g)
+DNL_COLD static int64_t dnl_build_guard(dnl_setup *s, dnl_guard *g)
 {
     int lanes = s->backend->lanes;
     int64_t depth = dnl_round_up(g->depth, lanes), width = dnl_round_up(g->width, lanes);

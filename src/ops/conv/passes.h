@@ -51,7 +51,7 @@ DNL_COLD static void dnl_build_convolver(dnl_setup *s, const dnl_convolver *best
 
 enum { DNL_MAX_PHASES = 4096 }; /* each has its own kernels */
 
-static int64_t dnl_count_phases(const dnl_conv_layer *layer)
+DNL_COLD static int64_t dnl_count_phases(const dnl_conv_layer *layer)
 {
     int64_t phases = 1;
     for (int i = 0; i < DNL_AXES; i++)
@@ -60,7 +60,7 @@ static int64_t dnl_count_phases(const dnl_conv_layer *layer)
 }
 
 /* Narrows `p`, a copy of the whole adjoint, to its phase with the given number. */
-static void dnl_take_phase(dnl_conv_problem *p, int64_t number)
+DNL_COLD static void dnl_take_phase(dnl_conv_problem *p, int64_t number)
 {
     for (int i = DNL_X; i >= 0; i--) {
         dnl_axis forward = p->axis[i], *axis = &p->axis[i];

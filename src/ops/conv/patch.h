@@ -327,8 +327,9 @@ static void dnl_build_patch_movers(dnl_setup *s, const dnl_conv_patch *patch, dn
 
 /* Returns true if it has made the row one run, of pixels that have a single channel. That keeps the
  * lanes full. */
-static bool dnl_patch_row_dims(const dnl_backend *backend, const dnl_conv_patch *patch,
-                               const dnl_conv_problem *p, dnl_dim *pixels, dnl_dim *channels)
+DNL_COLD static bool dnl_patch_row_dims(const dnl_backend *backend, const dnl_conv_patch *patch,
+                                        const dnl_conv_problem *p, dnl_dim *pixels,
+                                        dnl_dim *channels)
 {
     const dnl_axis *x = &p->axis[DNL_X];
     int64_t extent =
@@ -347,8 +348,8 @@ static bool dnl_patch_row_dims(const dnl_backend *backend, const dnl_conv_patch 
 }
 
 /* What filling one plane of a patch costs. */
-static double dnl_patch_cycles(const dnl_backend *backend, const dnl_conv_patch *patch,
-                               const dnl_conv_problem *p)
+DNL_COLD static double dnl_patch_cycles(const dnl_backend *backend, const dnl_conv_patch *patch,
+                                        const dnl_conv_problem *p)
 {
     dnl_dim pixels, channels;
     dnl_patch_row_dims(backend, patch, p, &pixels, &channels);

@@ -92,7 +92,7 @@ static int64_t dnl_gcd(int64_t a, int64_t b)
 }
 
 /* A number whose product with `a` is 1 modulo `m`. The two have no common factor. */
-static int64_t dnl_modular_inverse(int64_t a, int64_t m)
+DNL_COLD static int64_t dnl_modular_inverse(int64_t a, int64_t m)
 {
     a %= m;
     return a <= 1 ? 1 : (1 + m * (a - dnl_modular_inverse(m, a))) / a;
@@ -101,7 +101,8 @@ static int64_t dnl_modular_inverse(int64_t a, int64_t m)
 /* The adjoint of an axis, which spreads each of its outputs over its inputs, is a convolution too,
  * if every stride-th input is taken apart from the rest. Those from `phase` meet only some of the
  * taps, in reverse. Returns the offset of the first of those. */
-static int64_t dnl_phase_of_adjoint(const dnl_axis *forward, int64_t phase, dnl_axis *adjoint)
+DNL_COLD static int64_t dnl_phase_of_adjoint(const dnl_axis *forward, int64_t phase,
+                                             dnl_axis *adjoint)
 {
     int64_t stride = forward->stride, common = dnl_gcd(stride, forward->dilation),
             every = stride / common;

@@ -44,8 +44,8 @@ static bool dnl_filter_for(const dnl_axis *axis, int points, int most_taps, dnl_
 }
 
 /* Also gives the patch everything but its size. */
-static bool dnl_choose_filters(const dnl_conv_problem *p, const int points[2], dnl_filter *y,
-                               dnl_filter *x, dnl_conv_patch *patch)
+DNL_COLD static bool dnl_choose_filters(const dnl_conv_problem *p, const int points[2],
+                                        dnl_filter *y, dnl_filter *x, dnl_conv_patch *patch)
 {
     enum { LONGEST_KERNEL = 32, MOST_LATTICES = 64 };
     patch->type = DNL_F32;
@@ -64,7 +64,8 @@ static bool dnl_choose_filters(const dnl_conv_problem *p, const int points[2], d
 typedef bool dnl_winograd_planner(const dnl_setup *s, dnl_convolver *c, const int points[2]);
 
 /* Leaves the cheapest plan in `c`. Returns false if there is none. */
-static bool dnl_choose_points(const dnl_setup *s, dnl_convolver *c, dnl_winograd_planner *plan)
+DNL_COLD static bool dnl_choose_points(const dnl_setup *s, dnl_convolver *c,
+                                       dnl_winograd_planner *plan)
 {
     int best = -1;
     double least = 0;
@@ -77,7 +78,7 @@ static bool dnl_choose_points(const dnl_setup *s, dnl_convolver *c, dnl_winograd
     return best >= 0 && plan(s, c, dnl_winograd_points[best]);
 }
 
-static const char *dnl_winograd_name(const dnl_filter *y, const dnl_filter *x)
+DNL_COLD static const char *dnl_winograd_name(const dnl_filter *y, const dnl_filter *x)
 {
     static const char *const names[2][3] = {{"winograd 4", "winograd 4x4", "winograd 4x6"},
                                             {"winograd 6", "winograd 6x4", "winograd 6x6"}};
@@ -118,7 +119,7 @@ static inline void dnl_run_passes(const dnl_passes *passes, const char *from, ch
 }
 
 /* The most channels, dividing `channels`, for which `values` of each stay in L1. */
-static int64_t dnl_channels_a_pass(const dnl_setup *s, int64_t channels, int64_t values)
+DNL_COLD static int64_t dnl_channels_a_pass(const dnl_setup *s, int64_t channels, int64_t values)
 {
     int64_t lanes = s->backend->lanes, vectors = dnl_div_up(channels, lanes);
     int64_t count = dnl_min(vectors, dnl_max(s->backend->cpu->l1_bytes / 2 / (4 * lanes * values),

@@ -84,8 +84,8 @@ static void dnl_transform_inputs(dnl_program *p, const dnl_filter *f, dnl_series
 }
 
 /* Output i is the sum of each point's product, times the point to the power i. */
-static void dnl_transform_outputs(dnl_program *p, const dnl_filter *f, dnl_series from,
-                                  dnl_series to)
+DNL_COLD static void dnl_transform_outputs(dnl_program *p, const dnl_filter *f, dnl_series from,
+                                           dnl_series to)
 {
     dnl_value halves[2][2]; /* [pair][odd] */
     float powers[2] = {1, 1};
@@ -132,7 +132,7 @@ static void dnl_transform_gradients(dnl_program *p, const dnl_filter *f, dnl_ser
 
 /* What one tap counts for at one point: the point's power, over the product of its distances from
  * the other finite points. */
-static double dnl_tap_factor(const dnl_filter *f, int point, int tap)
+DNL_COLD static double dnl_tap_factor(const dnl_filter *f, int point, int tap)
 {
     if (point == f->points - 1)
         return tap == f->taps - 1;
@@ -148,8 +148,9 @@ static double dnl_tap_factor(const dnl_filter *f, int point, int tap)
 
 /* Transforms the weights along both axes, but for the first `skipped` along x. `from` steps along
  * x, and `to` through the points. */
-static void dnl_transform_weights(dnl_program *p, const dnl_filter *y, const dnl_filter *x,
-                                  int skipped, dnl_series from, int64_t from_row, dnl_series to)
+DNL_COLD static void dnl_transform_weights(dnl_program *p, const dnl_filter *y, const dnl_filter *x,
+                                           int skipped, dnl_series from, int64_t from_row,
+                                           dnl_series to)
 {
     for (int py = 0; py < y->points; py++) {
         dnl_value row[DNL_MAX_POINTS];
@@ -176,8 +177,8 @@ static void dnl_transform_weights(dnl_program *p, const dnl_filter *y, const dnl
 }
 
 /* The adjoint of that, added to the taps. `from` steps through the points, and `to` along x. */
-static void dnl_add_to_taps(dnl_program *p, const dnl_filter *y, const dnl_filter *x,
-                            dnl_series from, dnl_series to, int64_t to_row)
+DNL_COLD static void dnl_add_to_taps(dnl_program *p, const dnl_filter *y, const dnl_filter *x,
+                                     dnl_series from, dnl_series to, int64_t to_row)
 {
     for (int ty = 0; ty < y->taps; ty++, to.offset += to_row) {
         dnl_value sums[DNL_MAX_POINTS];

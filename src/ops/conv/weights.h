@@ -17,7 +17,8 @@ typedef struct dnl_weight_panels {
     dnl_kernel by_taps[DNL_MAX_GROUP][2];    /* [the input's place in its group][the last panel] */
 } dnl_weight_panels;
 
-static void dnl_build_tap_packer(dnl_setup *s, dnl_weight_panels *w, const dnl_conv_problem *p)
+DNL_COLD static void dnl_build_tap_packer(dnl_setup *s, dnl_weight_panels *w,
+                                          const dnl_conv_problem *p)
 {
     const dnl_packer *packer = &w->packer;
     dnl_dim taps = dnl_copy_dim(1, 0, 0);
@@ -148,8 +149,8 @@ DNL_COLD static void dnl_store_as_f32(dnl_program *p, dnl_value x, const void *t
 
 /* A map of all the weights to f32, with the given strides for the axes, inputs, outputs
  * and groups. */
-static const dnl_mapper *dnl_build_weight_copy(dnl_setup *s, const dnl_conv_problem *p,
-                                               const int64_t to[DNL_SUMMED_LOOPS + 2])
+DNL_COLD static const dnl_mapper *dnl_build_weight_copy(dnl_setup *s, const dnl_conv_problem *p,
+                                                        const int64_t to[DNL_SUMMED_LOOPS + 2])
 {
     const int64_t sizes[] = {p->axis[DNL_Z].taps, p->axis[DNL_Y].taps, p->axis[DNL_X].taps,
                              p->inputs,           p->outputs,          p->groups};

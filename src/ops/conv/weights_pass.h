@@ -146,8 +146,9 @@ DNL_COLD static bool dnl_try_gradient_product(dnl_setup *s, const dnl_conv_probl
 }
 
 /* Returns the gradient whose sums also hold those of the narrow tensor alone, if there is one. */
-static const dnl_gradient *dnl_add_weights_gradient(dnl_setup *s, const dnl_conv_layer *layer,
-                                                    dnl_route route, dnl_output *out)
+DNL_COLD static const dnl_gradient *dnl_add_weights_gradient(dnl_setup *s,
+                                                             const dnl_conv_layer *layer,
+                                                             dnl_route route, dnl_output *out)
 {
     const dnl_tensor *weights = &s->operands[route.dst].tensor;
     dnl_conv_problem p;

@@ -72,7 +72,7 @@ DNL_COLD static void dnl_price_winograd(const dnl_setup *s, dnl_winograd *w, int
 }
 
 /* Leaves the best box for the filters in `w`. */
-static void dnl_choose_winograd_box(const dnl_setup *s, dnl_winograd *w)
+DNL_COLD static void dnl_choose_winograd_box(const dnl_setup *s, dnl_winograd *w)
 {
     enum { MOST_TILES = 64, WIDEST = 32 };
     const dnl_conv_problem *p = &w->base.problem;
@@ -100,7 +100,8 @@ static void dnl_choose_winograd_box(const dnl_setup *s, dnl_winograd *w)
     dnl_price_winograd(s, w, best_rows, best_cols);
 }
 
-static bool dnl_plan_winograd_with(const dnl_setup *s, dnl_convolver *c, const int points[2])
+DNL_COLD static bool dnl_plan_winograd_with(const dnl_setup *s, dnl_convolver *c,
+                                            const int points[2])
 {
     dnl_winograd *w = (dnl_winograd *)c;
     const dnl_conv_problem *p = &w->base.problem;
@@ -127,7 +128,7 @@ DNL_COLD static bool dnl_plan_winograd(const dnl_setup *s, const dnl_conv_proble
 /* ---- Building -------------------------------------------------------------------------------- */
 
 /* Returns the bytes that lie between its two passes. */
-static int64_t dnl_build_outward(dnl_setup *s, dnl_winograd *w)
+DNL_COLD static int64_t dnl_build_outward(dnl_setup *s, dnl_winograd *w)
 {
     bool flat = w->y.points == 1;
     int64_t width = w->tile_cols * w->x.outputs, sums_pixel = w->sums_pixel * w->x.dilation;
@@ -154,7 +155,7 @@ static int64_t dnl_build_outward(dnl_setup *s, dnl_winograd *w)
     return w->y.points * row;
 }
 
-static void dnl_build_winograd_weights(dnl_setup *s, dnl_winograd *w)
+DNL_COLD static void dnl_build_winograd_weights(dnl_setup *s, dnl_winograd *w)
 {
     dnl_convolver *c = &w->base;
     const dnl_conv_problem *p = &c->problem;
@@ -195,7 +196,7 @@ static void dnl_build_winograd_weights(dnl_setup *s, dnl_winograd *w)
                   dnl_copy_dim(w->lanes, 4, 4), &program, &w->find_largest);
 }
 
-static void dnl_build_winograd_products(dnl_setup *s, dnl_winograd *w)
+DNL_COLD static void dnl_build_winograd_products(dnl_setup *s, dnl_winograd *w)
 {
     const dnl_convolver *c = &w->base;
     const dnl_conv_problem *p = &c->problem;

@@ -141,7 +141,7 @@ static dnl_ratio dnl_lstm_ratio(const dnl_cell_writer *w, int gate, dnl_value c)
     return ratio;
 }
 
-static void dnl_lstm_cell(const dnl_cell_writer *w)
+DNL_COLD static void dnl_lstm_cell(const dnl_cell_writer *w)
 {
     dnl_program *p = w->p;
     dnl_value old = dnl_put_unit(w, DNL_SHEET_OLD_CELL, dnl_get_unit(w, DNL_SHEET_CELL));
@@ -259,7 +259,7 @@ static dnl_value dnl_lstm_gate_back(const dnl_cell_writer *w, int gate, dnl_valu
 }
 
 /* Working out c and tanh(c) again costs less than keeping them. */
-static void dnl_lstm_cell_back(const dnl_cell_writer *w)
+DNL_COLD static void dnl_lstm_cell_back(const dnl_cell_writer *w)
 {
     dnl_program *p = w->p;
     dnl_value old = dnl_get_unit(w, DNL_SHEET_OLD_CELL);
@@ -291,7 +291,7 @@ static void dnl_gru_gate_back(const dnl_cell_writer *w, int gate, dnl_value grad
     dnl_put_gate(w, DNL_SHEET_DIFF_RECURRENT, gate, dnl_put_gate(w, DNL_SHEET_DIFF_GATES, gate, d));
 }
 
-static void dnl_gru_cell_back(const dnl_cell_writer *w)
+DNL_COLD static void dnl_gru_cell_back(const dnl_cell_writer *w)
 {
     dnl_program *p = w->p;
     dnl_value dh = dnl_hidden_gradient(w);

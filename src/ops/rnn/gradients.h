@@ -43,7 +43,8 @@ static void dnl_run_rnn_gradient(const void *plan, const dnl_frame *frame)
 
 /* Adds the stage for a parameter's rows from use->first on. use->from is the factor that they
  * multiplied, and use->to the gradient of the result. */
-static void dnl_add_rnn_gradient(dnl_setup *s, const dnl_recurrence *r, const dnl_matrix_use *use)
+DNL_COLD static void dnl_add_rnn_gradient(dnl_setup *s, const dnl_recurrence *r,
+                                          const dnl_matrix_use *use)
 {
     const dnl_rnn_layer *l = &r->layer;
     int slot = l->gradient[use->weights];

@@ -68,7 +68,7 @@ static inline const dnl_tensor *dnl_rnn_tensor(const dnl_rnn_desc *desc, int par
 
 /* ---- Checks ---------------------------------------------------------------------------------- */
 
-static bool dnl_check_rnn_kind(dnl_setup *s, const dnl_rnn_desc *d, dnl_rnn_layer *l)
+DNL_COLD static bool dnl_check_rnn_kind(dnl_setup *s, const dnl_rnn_desc *d, dnl_rnn_layer *l)
 {
     if (!DNL_CHECK_ENUM(d->pass, "pass", DNL_BACKWARD, s->error) ||
         !DNL_CHECK_ENUM(d->cell, "cell", DNL_CELL_SIGMOID, s->error) ||
@@ -106,7 +106,7 @@ static bool dnl_check_real(dnl_setup *s, const dnl_tensor *tensor, const char *n
 }
 
 /* Reads the sizes from src and the recurrent weights. */
-static bool dnl_check_rnn_sizes(dnl_setup *s, const dnl_rnn_desc *d, dnl_rnn_layer *l)
+DNL_COLD static bool dnl_check_rnn_sizes(dnl_setup *s, const dnl_rnn_desc *d, dnl_rnn_layer *l)
 {
     const dnl_tensor *src = &d->src, *r = &d->recurrent_weights;
     if (!dnl_check_tensor(src, "src", s->error) || !dnl_check_real(s, src, "src") ||
@@ -138,7 +138,8 @@ static bool dnl_check_rnn_sizes(dnl_setup *s, const dnl_rnn_desc *d, dnl_rnn_lay
 }
 
 /* A parameter's shape. It leaves out a single direction unless `given` has it. */
-static dnl_tensor dnl_rnn_shape(const dnl_rnn_layer *l, int parameter, const dnl_tensor *given)
+DNL_COLD static dnl_tensor dnl_rnn_shape(const dnl_rnn_layer *l, int parameter,
+                                         const dnl_tensor *given)
 {
     int64_t rows = l->gates * l->hidden;
     int64_t sizes[DNL_RNN_PARAMETERS][2] = {
@@ -153,8 +154,8 @@ static dnl_tensor dnl_rnn_shape(const dnl_rnn_layer *l, int parameter, const dnl
     return shape;
 }
 
-static bool dnl_check_rnn_parameter(dnl_setup *s, const dnl_rnn_desc *d, const dnl_rnn_layer *l,
-                                    int parameter)
+DNL_COLD static bool dnl_check_rnn_parameter(dnl_setup *s, const dnl_rnn_desc *d,
+                                             const dnl_rnn_layer *l, int parameter)
 {
     const dnl_tensor *tensor = dnl_rnn_tensor(d, parameter);
     const char *name = dnl_rnn_parameters[parameter].name;
@@ -182,7 +183,7 @@ static bool dnl_check_rnn_parameter(dnl_setup *s, const dnl_rnn_desc *d, const d
 /* ---- Slots ----------------------------------------------------------------------------------- */
 
 /* A tensor that is read where it lies, or from a plain copy if it is constant. */
-static int dnl_add_unpacked(dnl_setup *s, const dnl_tensor *tensor, int field)
+DNL_COLD static int dnl_add_unpacked(dnl_setup *s, const dnl_tensor *tensor, int field)
 {
     int slot = dnl_add_tensor(s, tensor, field);
     if (dnl_is_constant(s, slot))
@@ -215,7 +216,8 @@ DNL_COLD static void dnl_add_rnn_states(dnl_setup *s, dnl_rnn_layer *l)
     l->lengths = dnl_add_optional(s, DNL_TENSOR(DNL_S32, l->batch), DNL_RNN_FIELD(lengths), false);
 }
 
-static bool dnl_add_rnn_parameter(dnl_setup *s, const dnl_rnn_desc *d, dnl_rnn_layer *l, int i)
+DNL_COLD static bool dnl_add_rnn_parameter(dnl_setup *s, const dnl_rnn_desc *d, dnl_rnn_layer *l,
+                                           int i)
 {
     const dnl_tensor *tensor = dnl_rnn_tensor(d, i);
     int field = dnl_rnn_parameters[i].field, gradient = dnl_rnn_parameters[i].gradient;

@@ -139,8 +139,8 @@ static bool dnl_may_narrow(const dnl_setup *s, const dnl_rnn_layer *l, dnl_type 
            (l->type == DNL_BF16 && weights != DNL_F32 && weights != DNL_F16);
 }
 
-static dnl_problem dnl_pose_matrix(const dnl_setup *s, const dnl_rnn_layer *l,
-                                   const dnl_sheets *sheets, const dnl_matrix_use *use)
+DNL_COLD static dnl_problem dnl_pose_matrix(const dnl_setup *s, const dnl_rnn_layer *l,
+                                            const dnl_sheets *sheets, const dnl_matrix_use *use)
 {
     const dnl_tensor *weights = &s->operands[l->parameter[use->weights]].tensor;
     int64_t size = dnl_type_size(weights->type), cols = weights->shape[weights->rank - 1];
@@ -203,7 +203,7 @@ static dnl_view dnl_weights_view(const dnl_rnn_matrix *m, const dnl_problem *p)
 }
 
 /* Short strips lose less of what the cache holds at each turn, but each costs a call. */
-static void dnl_choose_strips(const dnl_cpu *cpu, const dnl_problem *p, dnl_rnn_matrix *m)
+DNL_COLD static void dnl_choose_strips(const dnl_cpu *cpu, const dnl_problem *p, dnl_rnn_matrix *m)
 {
     enum { FEWEST_ROWS_TO_PREFETCH = 8 }; /* with fewer, memory is the limit anyway */
     int64_t nr = m->plan.tile.nr, line = p->k * dnl_type_size(m->plan.tile.format.b);
@@ -232,8 +232,8 @@ static int dnl_write_matrix_epilogue(dnl_program *p, const dnl_rnn_matrix *m, dn
     return seeds ? DNL_SLOT_ADDEND : 0;
 }
 
-static void dnl_build_matrix_kernels(dnl_setup *s, const dnl_sheets *sheets, const dnl_problem *p,
-                                     dnl_rnn_matrix *m)
+DNL_COLD static void dnl_build_matrix_kernels(dnl_setup *s, const dnl_sheets *sheets,
+                                              const dnl_problem *p, dnl_rnn_matrix *m)
 {
     const dnl_tile *tile = &m->plan.tile;
     dnl_view a = m->stages ? m->rows.to : p->a.view, b = dnl_weights_view(m, p);
@@ -268,8 +268,8 @@ static void dnl_build_matrix_kernels(dnl_setup *s, const dnl_sheets *sheets, con
 }
 
 /* The weights' first row is also the first column of whatever runs along their rows. */
-static void dnl_aim_matrix(const dnl_rnn_layer *l, const dnl_sheets *sheets,
-                           const dnl_matrix_use *use, dnl_rnn_matrix *m)
+DNL_COLD static void dnl_aim_matrix(const dnl_rnn_layer *l, const dnl_sheets *sheets,
+                                    const dnl_matrix_use *use, dnl_rnn_matrix *m)
 {
     int names[DNL_MATRIX_SLOTS] = {
         use->from, 0, 0, use->to, use->addend, dnl_parameter_sheet(DNL_RNN_SCALES + use->weights)};
@@ -282,8 +282,9 @@ static void dnl_aim_matrix(const dnl_rnn_layer *l, const dnl_sheets *sheets,
     }
 }
 
-static void dnl_build_matrix(dnl_setup *s, const dnl_rnn_layer *l, const dnl_sheets *sheets,
-                             const dnl_matrix_use *use, dnl_rnn_matrix *m)
+DNL_COLD static void dnl_build_matrix(dnl_setup *s, const dnl_rnn_layer *l,
+                                      const dnl_sheets *sheets, const dnl_matrix_use *use,
+                                      dnl_rnn_matrix *m)
 {
     dnl_problem p = dnl_pose_matrix(s, l, sheets, use);
     m->slot = l->parameter[use->weights];

@@ -87,7 +87,7 @@ static void dnl_use_sheet(dnl_sheets *sheets, int name, bool used, dnl_sheet_spa
         sheets->sheet[name] = sheet;
 }
 
-static void dnl_list_sheets(const dnl_setup *s, const dnl_rnn_layer *l, dnl_sheets *t)
+DNL_COLD static void dnl_list_sheets(const dnl_setup *s, const dnl_rnn_layer *l, dnl_sheets *t)
 {
     bool lstm = l->cell == DNL_CELL_LSTM, gru = l->cell == DNL_CELL_GRU, training = l->training;
     int64_t hidden = l->hidden, gates = l->gates * hidden;
@@ -126,7 +126,7 @@ static void dnl_list_sheets(const dnl_setup *s, const dnl_rnn_layer *l, dnl_shee
 /* Each group reads all the recurrent weights at each step. While those stay in L2 that is free, and
  * a batch is halved so that two threads need never meet. Otherwise large groups are best, and
  * threads share each step's columns. */
-static int64_t dnl_choose_group(const dnl_cpu *cpu, const dnl_rnn_layer *l)
+DNL_COLD static int64_t dnl_choose_group(const dnl_cpu *cpu, const dnl_rnn_layer *l)
 {
     enum { SMALL_GROUP = 32, LARGE_GROUP = 128 };
     int64_t batch = dnl_max(l->batch, 1), weights = 4 * l->hidden * l->gates * l->width;
@@ -143,7 +143,7 @@ static int64_t dnl_choose_group(const dnl_cpu *cpu, const dnl_rnn_layer *l)
 
 /* A block stays in the cache that holds the weights. If none does, each block fetches them again,
  * so it should be long. */
-static int64_t dnl_choose_block(const dnl_cpu *cpu, const dnl_rnn_layer *l, int64_t group)
+DNL_COLD static int64_t dnl_choose_block(const dnl_cpu *cpu, const dnl_rnn_layer *l, int64_t group)
 {
     enum { FEWEST_ROWS = 24, ROWS_BEYOND_L2 = 256 };
     int64_t gates = l->gates * l->hidden, weights = 4 * gates * (l->inputs + l->width);
@@ -155,7 +155,7 @@ static int64_t dnl_choose_block(const dnl_cpu *cpu, const dnl_rnn_layer *l, int6
     return dnl_even_block(dnl_max(l->steps, 1), rows / group, 1);
 }
 
-static void dnl_list_cold_sheets(const dnl_rnn_layer *l, dnl_sheets *t)
+DNL_COLD static void dnl_list_cold_sheets(const dnl_rnn_layer *l, dnl_sheets *t)
 {
     enum { FEWEST_ROWS = 4 }; /* with fewer, a product has no loads to spare for fetching them */
     if (t->group < FEWEST_ROWS)
@@ -169,7 +169,7 @@ static void dnl_list_cold_sheets(const dnl_rnn_layer *l, dnl_sheets *t)
     }
 }
 
-static bool dnl_plan_sheets(dnl_setup *s, const dnl_rnn_layer *l, dnl_sheets *t)
+DNL_COLD static bool dnl_plan_sheets(dnl_setup *s, const dnl_rnn_layer *l, dnl_sheets *t)
 {
     dnl_list_sheets(s, l, t);
     t->group = dnl_choose_group(s->backend->cpu, l);
