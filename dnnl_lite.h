@@ -413,7 +413,7 @@ typedef enum dnl_algorithm {
  * Post-op operands broadcast to dst by shape, so one for each channel is [outputs, 1, 1]. Padding
  * is real zeros, also where src has a zero point. That must be a value of src's type, and the
  * weights cannot have one. The gaps that a transposed or backward pass leaves between pixels are
- * not multiplied, but the zeros around them are. src cannot be a constant.
+ * not multiplied, but the zeros around them may be. src cannot be a constant.
  *
  * The arrays have an entry for each spatial dimension, in the order of the shape: in two dimensions
  * {1} pads only the height. Where a pass spreads pixels out (transposed, or backward data), the
@@ -9787,7 +9787,7 @@ typedef struct dnl_dim {
 
 typedef struct dnl_space {
     int rank;
-    dnl_dim dim[DNL_MAX_RANK + 3]; /* a convolution in three dimensions has nine loops */
+    dnl_dim dim[DNL_MAX_RANK + 4]; /* a grouped convolution in three dimensions has ten loops */
 } dnl_space;
 
 DNL_COLD static dnl_dim *dnl_add_dim(dnl_space *space, int64_t size, bool reduced)
@@ -12484,7 +12484,10 @@ DNL_COLD static double dnl_price_contraction(dnl_setup *s, dnl_space space, dnl_
     c->route = route;
     p.epilogue_steps = 0;
     dnl_orient(s, &space, out, c, &p);
-    return c->plan.cycles * (double)p.batch;
+    const double call = 70, trip = 2; /* through the sums, for each point of k_batch */
+    double sums = (double)(p.m * dnl_div_up(p.n, s->backend->lanes));
+    return (c->plan.cycles + call * (double)p.k_batch + trip * sums * (double)(p.k_batch - 1)) *
+           (double)p.batch;
 }
 
 /* Plans a contraction, or returns null if there is nothing to do. dnl_build_contraction adds it. */
@@ -13121,7 +13124,7 @@ typedef struct dnl_conv_problem {
     dnl_dim batch, channel, pixel[DNL_AXES];
     int64_t offset[DNL_MAX_SLOTS]; /* of the views, from the slots */
 
-    bool dynamic_width;
+    bool has_zero_point, dynamic_width;
     dnl_width_rule in_width, out_width;
 } dnl_conv_problem;
 
@@ -13133,6 +13136,13 @@ static inline int64_t dnl_width_for(dnl_width_rule rule, int64_t length)
 static inline int64_t dnl_conv_taps(const dnl_conv_problem *p)
 {
     return p->axis[DNL_Z].taps * p->axis[DNL_Y].taps * p->axis[DNL_X].taps;
+}
+
+/* Of src and dst together. */
+DNL_COLD static double dnl_image_bytes(const dnl_setup *s, const dnl_conv_problem *p)
+{
+    return (double)dnl_extent_of(&s->operands[p->route.a].tensor).bytes +
+           (double)dnl_extent_of(&s->operands[p->route.dst].tensor).bytes;
 }
 
 /* The sizes of one run. */
@@ -13359,6 +13369,19 @@ DNL_COLD static double dnl_row_cycles(const dnl_backend *backend, const dnl_dim 
     return call + (double)(rows->size * dnl_div_up(cols->size, backend->lanes)) * vector;
 }
 
+/* What a mapper would take for the space, which this uses up. */
+DNL_COLD static double dnl_map_cycles(const dnl_backend *backend, dnl_space *space, dnl_type from,
+                                      int to)
+{
+    const double start = 80, task = 30;
+    dnl_mapper m;
+    dnl_simplify(space);
+    m.outer = *space;
+    dnl_plan_mapper(&m, from);
+    return start + (double)dnl_points(&m.outer, NULL) *
+                       (task + dnl_row_cycles(backend, &m.rows, &m.cols, dnl_type_size(from), to));
+}
+
 /* The source is slot A, of the given type, and the program looks at `slots` slots. */
 DNL_COLD static void dnl_build_mover(dnl_setup *s, dnl_mover *m, const dnl_row_dim *pixels,
                                      const dnl_row_dim *channels, dnl_map_program program,
@@ -13417,8 +13440,9 @@ static void dnl_build_map(dnl_setup *s, dnl_dim rows, dnl_dim cols, const dnl_pr
 typedef struct dnl_conv_patch {
     dnl_type type;
     bool planar, folded[DNL_AXES];
-    bool paired;   /* an element is 32 bits, with a half for each of two planes */
-    bool seamless; /* one row's outputs run on into the next's, and likewise the planes' */
+    bool trimmed[DNL_AXES]; /* see trim.h */
+    bool paired;            /* an element is 32 bits, with a half for each of two planes */
+    bool seamless;          /* one row's outputs run on into the next's, and likewise the planes' */
     int64_t planes, rows, width, groups; /* of the largest box */
     int64_t channels;                    /* of one fold, with any padding */
 
@@ -14586,8 +14610,11 @@ DNL_COLD static dnl_terms dnl_order_terms(const dnl_conv_patch *patch, const dnl
     t.order[count++] = DNL_INPUTS;
     for (int folded = 1; folded >= 0; folded--)
         for (int axis = DNL_X - row_first; axis >= 0; axis--)
-            if (patch->folded[axis] == (folded == 1))
+            if (patch->folded[axis] == (folded == 1) && !patch->trimmed[axis])
                 t.order[count++] = axis;
+    for (int axis = 0; axis < DNL_AXES; axis++)
+        if (patch->trimmed[axis])
+            t.order[count++] = axis;
 
     int64_t steps = 1;
     bool continues = true;
@@ -14595,7 +14622,8 @@ DNL_COLD static dnl_terms dnl_order_terms(const dnl_conv_patch *patch, const dnl
     t.k_stride = t.patch[t.order[0]];
     for (int i = 0; i < DNL_SUMMED_LOOPS; i++) {
         int loop = t.order[i];
-        bool fits = i == 0 || t.k * t.size[loop] <= LONGEST_TERM;
+        bool fits = i == 0 || (t.k * t.size[loop] <= LONGEST_TERM &&
+                               (loop == DNL_INPUTS || !patch->trimmed[loop]));
         continues = continues && (t.size[loop] == 1 || (t.patch[loop] == t.k * t.k_stride && fits));
         t.k *= continues ? t.size[loop] : 1;
         t.packed[loop] = steps;
@@ -14781,19 +14809,27 @@ DNL_COLD static void dnl_store_as_f32(dnl_program *p, dnl_value x, const void *t
                    dnl_lane_widen(p, *(const dnl_type *)type, x));
 }
 
-/* A map of all the weights to f32, with the given strides for the axes, inputs, outputs
- * and groups. */
-DNL_COLD static const dnl_mapper *dnl_build_weight_copy(dnl_setup *s, const dnl_conv_problem *p,
-                                                        const int64_t to[DNL_SUMMED_LOOPS + 2])
+/* From all the weights to a copy with the given strides for the axes, inputs, outputs and groups.
+ */
+DNL_COLD static void dnl_weights_space(const dnl_conv_problem *p,
+                                       const int64_t to[DNL_SUMMED_LOOPS + 2], dnl_space *space)
 {
     const int64_t sizes[] = {p->axis[DNL_Z].taps, p->axis[DNL_Y].taps, p->axis[DNL_X].taps,
                              p->inputs,           p->outputs,          p->groups};
     const int64_t from[] = {p->axis[DNL_Z].tap_stride, p->axis[DNL_Y].tap_stride,
                             p->axis[DNL_X].tap_stride, p->weights_input,
                             p->weights_output,         p->weights_group};
+    space->rank = DNL_COUNT(sizes);
+    for (int i = 0; i < space->rank; i++)
+        space->dim[i] = dnl_copy_dim(sizes[i], from[i], to[i]);
+}
+
+/* A map of them to such a copy, in f32. */
+DNL_COLD static const dnl_mapper *dnl_build_weight_copy(dnl_setup *s, const dnl_conv_problem *p,
+                                               const int64_t to[DNL_SUMMED_LOOPS + 2])
+{
     dnl_space space;
-    for (space.rank = 0; space.rank < DNL_COUNT(sizes); space.rank++)
-        space.dim[space.rank] = dnl_copy_dim(sizes[space.rank], from[space.rank], to[space.rank]);
+    dnl_weights_space(p, to, &space);
     dnl_route route = {DNL_SLOT_A, DNL_SLOT_A, DNL_SLOT_DST, DNL_SLOT_FREE, p->route.b};
     dnl_map_program program = {p->weights_type, dnl_store_as_f32, &p->weights_type};
     return dnl_build_mapper(s, &space, route, program);
@@ -14811,6 +14847,60 @@ static void dnl_copy_weights(const dnl_mapper *copy, const char *weights, char *
 #endif
 
 /* ================================================================================================
+ * src/ops/conv/trim.h
+ * ============================================================================================= */
+
+/* Under a kernel that is large beside the image, many of the products are with padding. Along a
+ * trimmed axis, those are left out:
+ *
+ *     src        . . a b c d . .
+ *     output 0   . . x x x           with five taps, and two zeros on each side,
+ *     output 1     . x x x x         6 of the 20 products are with padding
+ *     output 2       x x x x .
+ *     output 3         x x x . .
+ *
+ * Along an axis where a kernel call makes one output, it takes only that output's taps. Along the
+ * outermost one where it makes several, it is repeated for each tap, with only that tap's outputs.
+ * So there can be one trimmed axis of each kind.
+ *
+ * Zero times infinity is NaN, so nothing is left out unless all the weights are finite. */
+#ifndef DNL_OPS_CONV_TRIM_H
+#define DNL_OPS_CONV_TRIM_H
+
+enum { DNL_MOST_TRIMMED_TAPS = 32, DNL_MOST_TRIMMED_OUTPUTS = 4096 };
+
+/* Of `count` outputs from `start`, those for which a tap is inside src. */
+static inline dnl_reach dnl_outputs_of_tap(const dnl_axis *axis, int64_t tap, int64_t start,
+                                           int64_t count)
+{
+    return dnl_reach_of(axis, true, tap, axis->in, start, count);
+}
+
+static inline dnl_reach dnl_taps_of_output(const dnl_axis *axis, int64_t output)
+{
+    dnl_axis exchanged = *axis;
+    exchanged.stride = axis->dilation;
+    exchanged.dilation = axis->stride;
+    return dnl_outputs_of_tap(&exchanged, output, 0, axis->taps);
+}
+
+/* The share of the products that trimming an axis would keep. */
+DNL_COLD static double dnl_share_kept(const dnl_axis *axis)
+{
+    if (axis->taps == 1 || axis->taps > DNL_MOST_TRIMMED_TAPS ||
+        axis->out > DNL_MOST_TRIMMED_OUTPUTS)
+        return 1;
+    int64_t kept = 0;
+    for (int64_t tap = 0; tap < axis->taps; tap++) {
+        dnl_reach outputs = dnl_outputs_of_tap(axis, tap, 0, axis->out);
+        kept += outputs.end - outputs.first;
+    }
+    return (double)kept / (double)(axis->taps * axis->out);
+}
+
+#endif
+
+/* ================================================================================================
  * src/ops/conv/direct.h
  * ============================================================================================= */
 
@@ -14822,6 +14912,12 @@ static void dnl_copy_weights(const dnl_mapper *copy, const char *weights, char *
 #ifndef DNL_OPS_CONV_DIRECT_H
 #define DNL_OPS_CONV_DIRECT_H
 
+/* The kernels for a call with so many pixels, or with any number if that is 0. */
+typedef struct dnl_direct_kernels {
+    int64_t pixels;
+    dnl_kernel kernels[2]; /* [the last channels] */
+} dnl_direct_kernels;
+
 typedef struct dnl_direct {
     dnl_convolver base;
     dnl_method method;
@@ -14832,16 +14928,25 @@ typedef struct dnl_direct {
     int64_t sums_pixel; /* 0 if the kernels write dst themselves */
     int64_t sums_row;   /* 0 if each row is finished before the next is begun */
     bool far_weights;
-    dnl_kernel kernels[2][2]; /* [a last box, with fewer pixels in a call][the last channels] */
-    dnl_kernel summing[2];    /* [the last panel]: a row of ones times the weights */
+    /* A call makes a piece of a box: a row, a plane or all of it. These are the bytes to the next.
+     */
+    int outermost; /* the piece's outermost axis, where Z stands for the planes */
+    int64_t patch_piece, sums_piece;
+    bool by_taps;     /* that axis is trimmed */
+    int trimmed_axis; /* one further out that is trimmed, if terms_an_outer_tap is not 0 */
+    int64_t terms_a_tap,
+        terms_an_outer_tap; /* the first are all the terms, unless it goes by taps */
+    bool checks_weights;
+
+    dnl_direct_kernels *sizes; /* they end with one of no pixels */
+    dnl_kernel summing[2];     /* [the last panel]: a row of ones, or of zeros, times the weights */
 } dnl_direct;
 
-/* The weights that come after a block's terms from `term` on. */
+/* The weights that come after a block's terms up to `term`. */
 static dnl_region dnl_weights_ahead(const dnl_direct *d, const dnl_conv_block *block, int64_t term)
 {
     const dnl_convolver *c = &d->base;
     int64_t per_output = d->panels.panel_bytes / c->tile.nr, next = block->output;
-    term += d->terms_a_call;
     if (term >= d->terms.count) {
         term = 0;
         next = next + c->outputs < c->problem.outputs ? next + c->outputs : 0;
@@ -14853,55 +14958,105 @@ static dnl_region dnl_weights_ahead(const dnl_direct *d, const dnl_conv_block *b
     return ahead;
 }
 
-/* Makes the sums of one row of a box, or of all of a seamless one. The call has the terms. */
-static inline void dnl_multiply_row(const dnl_direct *d, const dnl_conv_block *block, int64_t row,
-                                    dnl_region *ahead, dnl_call *call)
+static inline dnl_direct_kernels *dnl_kernels_for(const dnl_direct *d, int64_t pixels)
+{
+    dnl_direct_kernels *size = d->sizes;
+    while (size->pixels != pixels && size->pixels != 0)
+        size++;
+    return size;
+}
+
+/* Makes the sums of one piece, from its pixel `first` on. The call has the pixels and the terms. */
+static inline void dnl_multiply_piece(const dnl_direct *d, const dnl_conv_block *block,
+                                      int64_t piece, int64_t first, dnl_region *ahead,
+                                      dnl_call *call)
 {
     const dnl_convolver *c = &d->base;
     const dnl_conv_problem *p = &c->problem;
     const dnl_conv_patch *patch = &c->patch;
-    int64_t full = patch->width * (patch->seamless ? patch->planes * patch->rows : 1);
     const dnl_kernel *kernel =
-        &d->kernels[call->rows < full && !p->dynamic_width][block->outputs < c->outputs];
+        &dnl_kernels_for(d, call->rows)->kernels[block->outputs < c->outputs];
+    const char *pixels = block->patch + piece * d->patch_piece + first * patch->output[DNL_X];
     for (int64_t group = 0; group < block->box.groups; group++) {
-        dnl_look_ahead_from_row(block, row, group, ahead);
-        call->slot[DNL_SLOT_A] =
-            (char *)block->patch + row * patch->output[DNL_Y] + group * p->inputs * patch->channel;
+        dnl_look_ahead_from_row(block, piece, group, ahead);
+        call->slot[DNL_SLOT_A] = (char *)pixels + group * p->inputs * patch->channel;
         call->slot[DNL_SLOT_B] =
             (char *)block->weights +
             d->panels.panel_bytes * (group * d->panels.panels + block->output / c->tile.nr);
         if (d->sums_pixel)
             call->slot[DNL_SLOT_DST] = call->slot[DNL_SLOT_PARTIAL] =
-                block->scratch + row * d->sums_row + 4 * group * p->outputs;
+                block->scratch + piece * d->sums_piece + first * d->sums_pixel +
+                4 * group * p->outputs;
         else
-            dnl_aim_at_output(c, block, row, 0, call);
+            dnl_aim_at_output(c, block, piece, 0, call);
         dnl_call_kernel(kernel, call);
     }
+}
+
+/* Narrows a piece's call, whose terms start at `term`, to the products that are not with padding.
+ * Returns its first pixel. */
+static int64_t dnl_trim_call(const dnl_direct *d, const dnl_box *box, int64_t piece, int64_t term,
+                             dnl_call *call)
+{
+    const dnl_axis *axis = d->base.problem.axis;
+    int64_t tap = term / d->terms_a_tap;
+    if (d->terms_an_outer_tap) {
+        int64_t output = d->trimmed_axis == DNL_Y
+                             ? box->y + piece % box->rows
+                             : box->z + (axis[DNL_Z].out == 1    ? 0
+                                         : d->outermost == DNL_Y ? piece
+                                                                 : piece / box->rows);
+        dnl_reach taps = dnl_taps_of_output(&axis[d->trimmed_axis], output);
+        int64_t start = tap * d->terms_a_tap, end = term + call->count;
+        int64_t first = dnl_min(dnl_max(term, start + taps.first * d->terms_an_outer_tap), end);
+        call->count = dnl_max(dnl_min(end, start + taps.end * d->terms_an_outer_tap) - first, 0);
+        call->pairs = d->pairs + first;
+    }
+    if (!d->by_taps)
+        return 0;
+    const int64_t starts[] = {box->z, box->y, box->x},
+                  counts[] = {box->planes, box->rows, box->width};
+    int64_t pixels = call->rows / counts[d->outermost];
+    dnl_reach outputs =
+        dnl_outputs_of_tap(&axis[d->outermost], tap, starts[d->outermost], counts[d->outermost]);
+    call->rows = call->count ? (outputs.end - outputs.first) * pixels : 0;
+    return outputs.first * pixels;
 }
 
 static void dnl_compute_direct(const dnl_convolver *c, dnl_conv_block *block)
 {
     const dnl_direct *d = (const dnl_direct *)c;
     const dnl_box *box = &block->box;
-    int64_t calls = c->patch.seamless ? 1 : box->rows, term = 0;
+    int64_t rows = box->planes * box->rows, term = 0;
+    int64_t pieces = d->outermost == DNL_X ? rows : d->outermost == DNL_Y ? box->planes : 1;
+    bool trims = (d->by_taps || d->terms_an_outer_tap) &&
+                 (!d->checks_weights || block->weights[c->prepared_bytes - 1]);
+    if (d->by_taps)
+        memset(block->scratch, 0, (size_t)(rows * d->sums_row));
     dnl_region ahead[DNL_MOST_REGIONS];
     dnl_call call;
-    call.rows = box->width * (c->patch.seamless ? box->planes * box->rows : 1);
     call.ahead = ahead;
     block->weights += box->group * d->panels.panels * d->panels.panel_bytes;
     do {
-        call.count = dnl_min(d->terms_a_call, d->terms.count - term);
-        call.pairs = d->pairs + term;
-        call.partials = term > 0;
-        for (int64_t row = 0; row < calls; row++) {
+        int64_t count =
+            dnl_min(d->terms_a_call, d->terms_a_tap - (d->by_taps ? term % d->terms_a_tap : term));
+        call.partials = term > 0 || d->by_taps;
+        for (int64_t piece = 0; piece < pieces; piece++) {
+            call.rows = box->width * (d->outermost == DNL_X   ? 1
+                                      : d->outermost == DNL_Y ? box->rows
+                                                              : rows);
+            call.count = count;
+            call.pairs = d->pairs + term;
+            int64_t first = trims ? dnl_trim_call(d, box, piece, term, &call) : 0;
             if (d->far_weights)
-                ahead[0] =
-                    dnl_parts_of_region(dnl_weights_ahead(d, block, term), row, row + 1, calls);
-            dnl_multiply_row(d, block, row, ahead + d->far_weights, &call);
+                ahead[0] = dnl_parts_of_region(dnl_weights_ahead(d, block, term + count), piece,
+                                               piece + 1, pieces);
+            if (call.rows > 0)
+                dnl_multiply_piece(d, block, piece, first, ahead + d->far_weights, &call);
             if (d->sums_pixel && !d->sums_row)
-                dnl_finish_rows(c, block, row, 1, block->scratch, 0);
+                dnl_finish_rows(c, block, piece, 1, block->scratch, 0);
         }
-        term += call.count;
+        term += count;
     } while (term < d->terms.count);
 
     for (int64_t plane = 0; d->sums_row && plane < box->planes; plane++) {
@@ -14917,19 +15072,43 @@ static void dnl_prepare_direct(const dnl_convolver *c, const char *weights, char
 {
     static const int16_t wide_ones[] = {1, 1};
     static const uint8_t ones[] = {1, 1, 1, 1};
+    static const float zero = 0;
     const dnl_direct *d = (const dnl_direct *)c;
     dnl_call call;
     call.slot[DNL_SLOT_B] =
         dnl_pack_weight_panel(&d->panels, &c->problem, weights, prepared, panel);
-    if (!c->sums_slot)
+    if (!c->sums_slot && !d->checks_weights)
         return;
     int64_t first = panel % d->panels.panels * c->tile.nr;
     call.rows = 1;
-    call.slot[DNL_SLOT_A] = c->tile.format.a == DNL_S16 ? (char *)wide_ones : (char *)ones;
+    call.slot[DNL_SLOT_A] = d->checks_weights             ? (char *)&zero
+                            : c->tile.format.a == DNL_S16 ? (char *)wide_ones
+                                                          : (char *)ones;
     call.slot[DNL_SLOT_DST] =
         prepared + c->sums_offset + 4 * (panel / d->panels.panels * c->problem.outputs + first);
     dnl_call_kernel(&d->summing[c->problem.outputs - first < c->tile.nr], &call);
 }
+
+/* The weights are finite if their products with zeros add up to zeros. The last byte says so. */
+static void dnl_conclude_direct(const dnl_convolver *c, char *prepared)
+{
+    const uint32_t *sums = (const uint32_t *)(void *)(prepared + c->sums_offset);
+    uint32_t bits = 0;
+    for (int64_t i = 0; i < c->problem.groups * c->problem.outputs; i++)
+        bits |= sums[i];
+    prepared[c->prepared_bytes - 1] = (char)((bits & ~DNL_F32_SIGN) == 0);
+}
+
+#endif
+
+/* ================================================================================================
+ * src/ops/conv/direct_plan.h
+ * ============================================================================================= */
+
+/* Chooses direct convolution's patch, blocks and trimmed axis by estimated cycles, and builds its
+ * kernels. */
+#ifndef DNL_OPS_CONV_DIRECT_PLAN_H
+#define DNL_OPS_CONV_DIRECT_PLAN_H
 
 /* ---- Planning -------------------------------------------------------------------------------- */
 
@@ -14970,13 +15149,14 @@ DNL_COLD static void dnl_block_direct_weights(const dnl_cpu *cpu, dnl_direct *d)
     c->outputs =
         whole ? p->outputs : dnl_even_block(p->outputs, budget / (terms * per_term), c->tile.nr);
     whole |= terms * per_term * c->tile.nr <= budget * 3 / 2;
+    terms = dnl_max(d->terms_a_tap, 1);
     d->terms_a_call = whole ? terms : dnl_even_block(terms, budget / (per_term * c->tile.nr), 1);
 }
 
 DNL_COLD static double dnl_direct_cycles(const dnl_setup *s, const dnl_direct *d,
                                          const dnl_product *product)
 {
-    const double call = 30;
+    const double call = 30, trip = 2, lower_tiles = 1.03;
     const dnl_convolver *c = &d->base;
     const dnl_conv_problem *p = &c->problem;
     const dnl_conv_patch *patch = &c->patch;
@@ -14988,6 +15168,15 @@ DNL_COLD static double dnl_direct_cycles(const dnl_setup *s, const dnl_direct *d
                    : product->k                  ? depth / (double)product->k
                                                  : 1;
     double multiplies = calls * (c->tile.cycles * scale + call);
+    for (int i = 0; i < DNL_AXES; i++)
+        multiplies *= patch->trimmed[i] ? dnl_share_kept(&p->axis[i]) : 1;
+    if (d->by_taps) /* each is another trip through the sums */
+        multiplies = lower_tiles * multiplies +
+                     calls * (double)p->axis[d->outermost].taps *
+                         (2 * call +
+                          trip * (double)(product->m * dnl_div_up(p->outputs, s->backend->lanes)));
+    if (d->checks_weights && !dnl_is_constant(s, p->route.b))
+        multiplies += depth * (double)(p->groups * dnl_div_up(p->outputs, s->backend->lanes)) * 2;
     double weights = depth * (double)(patch->groups * p->outputs * dnl_type_size(c->tile.format.b));
     double waiting = weights <= (double)cpu->l2_bytes
                          ? 0
@@ -14996,8 +15185,23 @@ DNL_COLD static double dnl_direct_cycles(const dnl_setup *s, const dnl_direct *d
            (d->sums_pixel ? dnl_finishing_cycles(s, c, d->sums_pixel, 4) : 0);
 }
 
+/* Gives the trimmed axes, which are bits, their parts. Returns false if they cannot all be. */
+DNL_COLD static bool dnl_choose_pieces(dnl_direct *d, bool seamless, int trimmed)
+{
+    const dnl_conv_problem *p = &d->base.problem;
+    d->outermost = !seamless || trimmed >> DNL_X ? DNL_X : trimmed >> DNL_Y ? DNL_Y : DNL_Z;
+    d->by_taps = trimmed >> d->outermost;
+    for (int i = 0; i < DNL_AXES; i++)
+        d->base.patch.trimmed[i] = trimmed >> i & 1;
+    d->trimmed_axis = trimmed >> DNL_Y & 1 && d->outermost == DNL_X ? DNL_Y : DNL_Z;
+    d->checks_weights = trimmed && !dnl_is_integer(p->weights_type);
+    bool planes_are_images = d->outermost == DNL_Z && p->axis[DNL_Z].out == 1;
+    return !(trimmed & 1 << DNL_Z && (d->trimmed_axis == DNL_Y || planes_are_images));
+}
+
 DNL_COLD static bool dnl_plan_direct_by(const dnl_setup *s, const dnl_conv_problem *p,
-                                        dnl_method method, bool seamless, dnl_direct *d)
+                                        dnl_method method, bool seamless, int trimmed,
+                                        dnl_direct *d)
 {
     enum { WIDEST = 256 };
     dnl_convolver *c = &d->base;
@@ -15005,9 +15209,12 @@ DNL_COLD static bool dnl_plan_direct_by(const dnl_setup *s, const dnl_conv_probl
     DNL_CLEAR(*d);
     c->problem = *p;
     d->method = method;
+    if (!dnl_choose_pieces(d, seamless, trimmed))
+        return false;
     /* A matrix unit takes each tap's channels in granules of its own choice, so it is asked about
      * one. The format may follow the number of pixels, which is only known roughly at first. */
-    int64_t pixels = p->axis[DNL_X].out * (seamless ? p->axis[DNL_Y].out * dnl_most_planes(p) : 1);
+    int64_t pixels = p->axis[DNL_X].out * (d->outermost < DNL_X ? p->axis[DNL_Y].out : 1) *
+                     (d->outermost < DNL_Y ? dnl_most_planes(p) : 1);
     dnl_product product =
         dnl_product_of(method, p->src_type, p->weights_type, dnl_min(pixels, WIDEST), p->outputs,
                        p->inputs * (method == DNL_METHOD_TILES ? 1 : dnl_conv_taps(p)));
@@ -15016,6 +15223,8 @@ DNL_COLD static bool dnl_plan_direct_by(const dnl_setup *s, const dnl_conv_probl
     product.may_shift = true;
     if (!s->backend->tile(s->backend, &product, &c->tile))
         return false;
+    if (trimmed && (p->has_zero_point || dnl_shift_between(p->src_type, c->tile.format.a)))
+        return false; /* the padding is not stored as zeros */
 
     int64_t inputs = dnl_round_up(p->inputs, dnl_granule(&c->tile));
     patch->type = c->tile.format.a;
@@ -15026,6 +15235,9 @@ DNL_COLD static bool dnl_plan_direct_by(const dnl_setup *s, const dnl_conv_probl
     else
         dnl_size_patch(s->backend->cpu, p, WIDEST, 1, patch);
     d->terms = dnl_order_terms(patch, p, inputs);
+    d->terms_a_tap = d->terms.count / (d->by_taps ? p->axis[d->outermost].taps : 1);
+    if (d->trimmed_axis < d->outermost && patch->trimmed[d->trimmed_axis])
+        d->terms_an_outer_tap = d->terms_a_tap / p->axis[d->trimmed_axis].taps;
     dnl_block_direct_weights(s->backend->cpu, d);
 
     bool keeps_box = seamless || d->terms_a_call < d->terms.count;
@@ -15042,35 +15254,45 @@ DNL_COLD static void dnl_plan_direct(const dnl_setup *s, const dnl_conv_problem 
                                      dnl_direct *other)
 {
     enum { SHORT_ROW = 40 };
+    const double worth_trimming = 0.97;
     bool short_rows = p->axis[DNL_X].out <= SHORT_ROW && !p->dynamic_width;
-    dnl_plan_direct_by(s, p, DNL_METHOD_BROADCAST, false, d);
-    for (int i = 1; i < 4; i++) {
-        bool seamless = i & 1;
-        if ((short_rows || !seamless) &&
-            dnl_plan_direct_by(s, p, i & 2 ? DNL_METHOD_TILES : DNL_METHOD_BROADCAST, seamless,
-                               other) &&
-            other->base.cycles < d->base.cycles)
-            *d = *other;
+    int worthy = 0;
+    for (int i = 0; i < DNL_AXES && !p->dynamic_width && p->inputs > 0; i++)
+        worthy |= (dnl_share_kept(&p->axis[i]) < worth_trimming) << i;
+    dnl_plan_direct_by(s, p, DNL_METHOD_BROADCAST, false, 0, d);
+    for (int trimmed = 0; trimmed <= worthy; trimmed++) {
+        for (int i = !trimmed; i < (trimmed ? 2 : 4) && !(trimmed & ~worthy); i++) {
+            bool seamless = i & 1;
+            if ((short_rows || !seamless) &&
+                dnl_plan_direct_by(s, p, i & 2 ? DNL_METHOD_TILES : DNL_METHOD_BROADCAST, seamless,
+                                   trimmed, other) &&
+                other->base.cycles < d->base.cycles)
+                *d = *other;
+        }
     }
 }
 
 /* ---- Building -------------------------------------------------------------------------------- */
 
 /* An integer src with a zero point or a shift needs the sum of each output channel's weights. */
-DNL_COLD static void dnl_build_weight_sums(dnl_setup *s, dnl_direct *d, dnl_output *out)
+DNL_COLD static void dnl_take_zero_point(dnl_convolver *c, dnl_output *out)
+{
+    out->src_shift = c->patch.shift = dnl_shift_between(c->problem.src_type, c->tile.format.a);
+    c->patch.zero_point = out->src_zero;
+    if (!out->src_zero && !out->src_shift)
+        out->weights_sums = 0;
+    c->sums_slot = out->weights_sums;
+    if (c->sums_slot)
+        c->problem.channel.stride[c->sums_slot] = 4;
+}
+
+DNL_COLD static void dnl_build_weight_sums(dnl_setup *s, dnl_direct *d)
 {
     dnl_convolver *c = &d->base;
-    dnl_conv_problem *p = &c->problem;
-    out->src_shift = c->patch.shift = dnl_shift_between(p->src_type, c->tile.format.a);
-    c->patch.zero_point = out->src_zero;
-    if (!out->src_zero && !out->src_shift) {
-        out->weights_sums = 0;
-        return;
-    }
-    c->sums_slot = out->weights_sums;
+    const dnl_conv_problem *p = &c->problem;
     c->sums_offset = c->prepared_bytes;
-    c->prepared_bytes += 4 * p->groups * p->outputs;
-    p->channel.stride[c->sums_slot] = 4;
+    c->prepared_bytes += 4 * p->groups * p->outputs + d->checks_weights;
+    c->conclude = d->checks_weights ? dnl_conclude_direct : NULL;
 
     dnl_program program = dnl_raw_store_program(s, DNL_SLOT_DST);
     dnl_dim row = dnl_copy_dim(1, 0, 0), cols = dnl_copy_dim(c->tile.nr, 0, 4);
@@ -15086,12 +15308,57 @@ DNL_COLD static void dnl_build_weight_sums(dnl_setup *s, dnl_direct *d, dnl_outp
     dnl_build_full_and_last(s, &desc, p->outputs, d->summing);
 }
 
+DNL_COLD static void dnl_build_for_pixels(dnl_setup *s, const dnl_direct *d, dnl_kernel_desc *desc,
+                                          int64_t pixels)
+{
+    dnl_direct_kernels *size = dnl_kernels_for(d, pixels);
+    if (size->pixels == pixels)
+        return;
+    desc->rows = size->pixels = pixels;
+    dnl_build_full_and_last(s, desc, d->base.problem.outputs, size->kernels);
+}
+
+/* Builds kernels for each number of pixels that a call will bring. */
+DNL_COLD static void dnl_build_direct_kernels(dnl_setup *s, dnl_direct *d, dnl_kernel_desc *desc)
+{
+    const dnl_conv_problem *p = &d->base.problem;
+    const dnl_conv_patch *patch = &d->base.patch;
+    const dnl_axis *axis = &p->axis[d->outermost];
+    const int64_t boxes[] = {patch->planes, patch->rows, patch->width};
+    int64_t taps = d->by_taps ? axis->taps : 0;
+    /* Beside the whole and the last, each tap can cut two boxes short. */
+    d->sizes = (dnl_direct_kernels *)dnl_keep(s, (size_t)(3 + 2 * taps) * sizeof *d->sizes);
+    if (!d->sizes)
+        return;
+    int64_t slice =
+        (d->outermost < DNL_X ? patch->width : 1) * (d->outermost < DNL_Y ? patch->rows : 1);
+    int64_t box = boxes[d->outermost];
+    desc->row_counts = p->dynamic_width ? DNL_ROWS_ANY : DNL_ROWS_EXACT;
+    dnl_build_for_pixels(s, d, desc, box * slice);
+    if (p->dynamic_width) {
+        d->sizes->pixels = 0;
+        return;
+    }
+    dnl_build_for_pixels(s, d, desc,
+                         d->outermost == DNL_Z ? dnl_rows_in_last_box(patch, p) * patch->width
+                                               : axis->out % box * slice);
+    for (int64_t tap = 0; tap < taps; tap++) {
+        for (int64_t start = 0; start < axis->out; start += box) {
+            dnl_reach outputs =
+                dnl_outputs_of_tap(axis, tap, start, dnl_min(box, axis->out - start));
+            dnl_build_for_pixels(s, d, desc, (outputs.end - outputs.first) * slice);
+        }
+    }
+}
+
 DNL_COLD static void dnl_build_direct(dnl_setup *s, dnl_direct *d, dnl_output out)
 {
     enum { FEWEST_PIXELS_TO_PREFETCH = 12 }; /* with fewer, memory is the limit anyway */
     dnl_convolver *c = &d->base;
     const dnl_conv_problem *p = &c->problem;
-    c->name = d->method == DNL_METHOD_TILES ? "direct on tiles" : "direct";
+    c->name = d->method == DNL_METHOD_TILES         ? "direct on tiles"
+              : d->by_taps || d->terms_an_outer_tap ? "direct, trimmed"
+                                                    : "direct";
     c->compute = dnl_compute_direct;
     c->prepare = dnl_prepare_direct;
     /* Of the image and the weights, the workers share out the larger, and each reads all of the
@@ -15111,7 +15378,9 @@ DNL_COLD static void dnl_build_direct(dnl_setup *s, dnl_direct *d, dnl_output ou
         (c->outputs < p->outputs || d->terms_a_call < d->terms.count) &&
         d->panels.panels * d->panels.panel_bytes > s->backend->cpu->l2_bytes / 2;
     if (out.sum_type == DNL_S32)
-        dnl_build_weight_sums(s, d, &out);
+        dnl_take_zero_point(c, &out);
+    if (c->sums_slot || d->checks_weights)
+        dnl_build_weight_sums(s, d);
 
     int64_t box_rows = c->patch.planes * c->patch.rows;
     dnl_dim pixels, channels;
@@ -15130,7 +15399,6 @@ DNL_COLD static void dnl_build_direct(dnl_setup *s, dnl_direct *d, dnl_output ou
     else
         dnl_use_output(s, &desc, &c->tile, out, &program);
     dnl_describe_patch_product(&desc, &c->patch, &d->terms, &d->panels, &c->tile);
-    desc.row_counts = p->dynamic_width ? DNL_ROWS_ANY : DNL_ROWS_EXACT;
     desc.prefetch_rate =
         dnl_row_prefetch_rate(s->backend->cpu, c) +
         (d->far_weights ? dnl_type_size(c->tile.format.b) / (double)(box_rows * c->patch.width)
@@ -15139,11 +15407,9 @@ DNL_COLD static void dnl_build_direct(dnl_setup *s, dnl_direct *d, dnl_output ou
     desc.layout[DNL_SLOT_PARTIAL] = partial;
     desc.resumes = d->terms_a_call < d->terms.count;
     desc.output_is_near = d->sums_pixel || c->far_images;
-    dnl_build_full_and_last(s, &desc, p->outputs, d->kernels[0]);
-    desc.rows = c->patch.seamless  ? dnl_rows_in_last_box(&c->patch, p) * c->patch.width
-                : p->dynamic_width ? 0
-                                   : p->axis[DNL_X].out % c->patch.width;
-    dnl_build_full_and_last(s, &desc, p->outputs, d->kernels[1]);
+    d->patch_piece = d->outermost == DNL_Y ? c->patch.plane : c->patch.output[DNL_Y];
+    d->sums_piece = d->sums_row * (d->outermost == DNL_Y ? c->patch.rows : 1);
+    dnl_build_direct_kernels(s, d, &desc);
     dnl_add_convolver(s, c);
 }
 
@@ -15564,10 +15830,12 @@ DNL_COLD static bool dnl_plan_depthwise(dnl_setup *s, const dnl_conv_problem *p,
     c->tile.mr = (int)d->run;
     c->tile.nr = lanes;
 
+    double copied =
+        channels_last && d->writes_dst ? 0.3 : 1; /* roughly, if the rest is read in place */
     double vectors = (double)(patch->rows * patch->width * patch->channels) / lanes;
-    c->cycles = dnl_box_count(patch, p) *
-                    (vectors * (0.6 * (double)taps + 1) + dnl_patch_cycles(s->backend, patch, p)) +
-                dnl_finishing_cycles(s, c, d->sums_pixel, 4);
+    c->cycles = dnl_box_count(patch, p) * (vectors * (0.6 * (double)taps + 1) +
+                                           copied * dnl_patch_cycles(s->backend, patch, p)) +
+                (d->writes_dst ? 0 : dnl_finishing_cycles(s, c, d->sums_pixel, 4));
     return true;
 }
 
@@ -17520,6 +17788,517 @@ DNL_COLD static void dnl_build_winograd_gradient(dnl_setup *s, dnl_winograd_grad
 #endif
 
 /* ================================================================================================
+ * src/ops/conv/scatter.h
+ * ============================================================================================= */
+
+/* The adjoint of a convolution, done the way that it is defined: each pixel of src is multiplied by
+ * all the taps, and each product is added to the output that it belongs to.
+ *
+ *     products[pixel][tap][output] = sum over inputs of src[pixel][input] * weights     one product
+ *     sums[pixel * stride + tap * dilation - pad] += products[pixel][tap]               a map a tap
+ *     dst = epilogue(sums)                                                              a map
+ *
+ * Beside one convolution for each phase of the strides, this writes dst once and in order, reads
+ * live weights where they are, and multiplies no zeros around src. And the taps help a few outputs
+ * to fill a register tile. With one input to a group there is nothing to sum, so the adding map
+ * multiplies as well.
+ *
+ * All that happens a window at a time, which fits in cache: some images, some groups, and some
+ * slices of the outermost axis. Every window takes the same amount of src, so the last ones
+ * overlap those before, and finish only what is new. */
+#ifndef DNL_OPS_CONV_SCATTER_H
+#define DNL_OPS_CONV_SCATTER_H
+
+/* The loops of a window, after its three axes. It may cut the first two, and one axis. */
+enum { DNL_IMAGES = DNL_AXES, DNL_GROUPS, DNL_CHANNELS, DNL_TAPS, DNL_WINDOW_LOOPS };
+enum { DNL_CUTS = 3 };
+
+/* The order of a window's buffers, innermost first. */
+typedef enum dnl_window_order {
+    DNL_PIXELS_INNERMOST,
+    DNL_CHANNELS_INNERMOST,
+    DNL_TAPS_INNERMOST /* as in PyTorch's weights */
+} dnl_window_order;
+
+typedef struct dnl_window_buffer {
+    int64_t stride[DNL_WINDOW_LOOPS];
+    int64_t offset, bytes; /* in a worker's scratch; it has no bytes if it is the user's tensor */
+} dnl_window_buffer;
+
+typedef struct dnl_scatter {
+    dnl_conv_problem problem; /* its axes are still the layer's, from dst to src */
+    dnl_window_order order;
+    int cut[DNL_CUTS];
+    /* Along each loop: the size of dst, and how much of dst and of src a window has. */
+    int64_t total[DNL_WINDOW_LOOPS], made[DNL_WINDOW_LOOPS], taken[DNL_WINDOW_LOOPS];
+    dnl_window_buffer src, copy, products, sums;
+    int64_t windows, worker_bytes, product_scratch;
+    double cycles;
+    int workers;
+
+    const dnl_stage *product; /* null if the adder multiplies */
+    int weights_slot;
+    const dnl_mapper *copier, *adder, *finishers[1 << DNL_CUTS]; /* a bit for each short cut */
+} dnl_scatter;
+
+/* Where a window starts along one loop: in src, and as positions in dst. */
+typedef struct dnl_window_start {
+    int64_t src, first_tap, sums;
+} dnl_window_start;
+
+static inline dnl_window_start dnl_start_of_window(const dnl_scatter *c, int loop, int64_t dst)
+{
+    dnl_window_start at;
+    if (loop < DNL_AXES) {
+        const dnl_axis *axis = &c->problem.axis[loop];
+        int64_t earliest = dnl_max(dst + axis->pad - (axis->taps - 1) * axis->dilation, 0);
+        at.src = dnl_min(dnl_div_up(earliest, axis->stride), axis->out - c->taken[loop]);
+        at.first_tap = at.src * axis->stride - axis->pad;
+    } else {
+        at.src = at.first_tap = dnl_min(dst, c->total[loop] - c->made[loop]);
+    }
+    at.sums = dnl_min(dst, at.first_tap);
+    return at;
+}
+
+/* The strides of dst and of the epilogue's operands along a loop, which for groups count `outputs`
+ * channels. */
+static inline const dnl_dim *dnl_window_dim(const dnl_conv_problem *p, int loop)
+{
+    return loop < DNL_AXES ? &p->pixel[loop] : loop == DNL_IMAGES ? &p->batch : &p->channel;
+}
+
+/* ---- Running --------------------------------------------------------------------------------- */
+
+typedef struct dnl_scatter_job {
+    const dnl_scatter *c;
+    const dnl_frame *frame;
+} dnl_scatter_job;
+
+static void dnl_map_window(const dnl_mapper *mapper, dnl_frame *frame, char *from, char *to)
+{
+    frame->call.slot[DNL_SLOT_A] = from;
+    frame->call.slot[DNL_SLOT_DST] = to;
+    dnl_run_mapper(mapper, frame);
+}
+
+/* Adds each tap's products to the sums, of which `first` is for the first tap and pixel. */
+static void dnl_add_taps(const dnl_scatter *c, dnl_frame *frame, char *products, char *first)
+{
+    const dnl_conv_problem *p = &c->problem;
+    for (int64_t tap = 0; tap < c->taken[DNL_TAPS]; tap++) {
+        int64_t rest = tap, offset = 0;
+        for (int i = DNL_X; i >= 0; i--)
+            offset +=
+                dnl_next_digit(&rest, p->axis[i].taps) * p->axis[i].dilation * c->sums.stride[i];
+        dnl_map_window(c->adder, frame, products + tap * c->products.stride[DNL_TAPS],
+                       first + offset);
+        if (!c->product)
+            frame->call.slot[DNL_SLOT_B] += 4 * p->groups * p->outputs;
+    }
+}
+
+static void dnl_scatter_task(void *context, int64_t window, int worker)
+{
+    const dnl_scatter *c = ((const dnl_scatter_job *)context)->c;
+    const dnl_conv_problem *p = &c->problem;
+    dnl_frame frame = *((const dnl_scatter_job *)context)->frame;
+    char *scratch = frame.scratch + worker * c->worker_bytes, **slot = frame.call.slot;
+    char *src = slot[p->route.a], *first_tap = scratch + c->sums.offset, *first_sum = first_tap;
+
+    int64_t start[DNL_WINDOW_LOOPS] = {0};
+    int short_cuts = 0;
+    for (int i = 0; i < DNL_CUTS; i++) {
+        int loop = c->cut[i];
+        start[loop] =
+            dnl_next_digit(&window, dnl_div_up(c->total[loop], c->made[loop])) * c->made[loop];
+        short_cuts |= (start[loop] + c->made[loop] > c->total[loop]) << i;
+    }
+    for (int loop = 0; loop < DNL_CHANNELS; loop++) {
+        dnl_window_start at = dnl_start_of_window(c, loop, start[loop]);
+        src += at.src * c->src.stride[loop];
+        first_tap += (at.first_tap - at.sums) * c->sums.stride[loop];
+        first_sum += (start[loop] - at.sums) * c->sums.stride[loop];
+        dnl_move_along(slot, p->route.slots, dnl_window_dim(p, loop),
+                       start[loop] * (loop == DNL_GROUPS ? p->outputs : 1));
+        if (loop == DNL_GROUPS)
+            slot[DNL_SLOT_B] = slot[c->weights_slot] + 4 * at.src * p->outputs;
+    }
+
+    char *dst = slot[DNL_SLOT_DST];
+    if (c->copier) {
+        dnl_map_window(c->copier, &frame, src, scratch + c->copy.offset);
+        src = scratch + c->copy.offset;
+    }
+    if (c->product) {
+        slot[p->route.a] = src;
+        slot[DNL_SLOT_DST] = src = scratch + c->products.offset;
+        frame.scratch = scratch + c->product_scratch;
+        c->product->run(c->product->plan, &frame);
+    }
+    memset(scratch + c->sums.offset, 0, (size_t)c->sums.bytes);
+    dnl_add_taps(c, &frame, src, first_tap);
+    dnl_map_window(c->finishers[short_cuts], &frame, first_sum, dst);
+}
+
+static void dnl_run_scatter(const void *plan, const dnl_frame *frame)
+{
+    dnl_scatter_job job = {(const dnl_scatter *)plan, frame};
+    dnl_spread(frame, job.c->workers, job.c->windows, dnl_scatter_task, &job);
+}
+
+#endif
+
+/* ================================================================================================
+ * src/ops/conv/scatter_plan.h
+ * ============================================================================================= */
+
+/* Chooses the window and the layout of a scattering adjoint by estimated cycles, and builds it. */
+#ifndef DNL_OPS_CONV_SCATTER_PLAN_H
+#define DNL_OPS_CONV_SCATTER_PLAN_H
+
+static inline bool dnl_adder_multiplies(const dnl_conv_problem *p)
+{
+    return p->inputs == 1 && p->groups > 1;
+}
+
+/* ---- The window ------------------------------------------------------------------------------ */
+
+/* Appends a dense buffer to a worker's scratch. Its sizes are not yet known to be reasonable, so it
+ * returns the bytes as a double, and the strides stop growing where they would be far too large. */
+DNL_COLD static double dnl_lay_out_window(dnl_scatter *c, const int64_t size[DNL_WINDOW_LOOPS],
+                                          int element, dnl_window_buffer *buffer)
+{
+    enum { CROWDING_BYTES = 512 };
+    static const uint8_t orders[][DNL_WINDOW_LOOPS] = {
+        {DNL_X, DNL_Y, DNL_Z, DNL_IMAGES, DNL_TAPS, DNL_CHANNELS, DNL_GROUPS},
+        {DNL_CHANNELS, DNL_GROUPS, DNL_TAPS, DNL_X, DNL_Y, DNL_Z, DNL_IMAGES},
+        {DNL_TAPS, DNL_CHANNELS, DNL_GROUPS, DNL_X, DNL_Y, DNL_Z, DNL_IMAGES}};
+    double bytes = element;
+    for (int i = 0; i < DNL_WINDOW_LOOPS; i++) {
+        int loop = orders[c->order][i];
+        bool next_line = loop == (c->order == DNL_PIXELS_INNERMOST ? (int)DNL_TAPS : (int)DNL_X);
+        buffer->stride[loop] = (int64_t)bytes;
+        if (next_line && buffer->stride[loop] % CROWDING_BYTES == 0)
+            buffer->stride[loop] += DNL_CACHE_LINE;
+        bytes = dnl_smaller((double)buffer->stride[loop] * (double)size[loop], INT32_MAX);
+    }
+    buffer->offset = c->worker_bytes;
+    buffer->bytes = dnl_round_up((int64_t)bytes, DNL_CACHE_LINE);
+    c->worker_bytes += buffer->bytes;
+    return bytes;
+}
+
+/* Fills in all that follows from `made`. */
+DNL_COLD static void dnl_shape_window(dnl_scatter *c)
+{
+    const dnl_conv_problem *p = &c->problem;
+    int64_t size[DNL_WINDOW_LOOPS];
+    c->windows = 1;
+    for (int loop = 0; loop < DNL_WINDOW_LOOPS; loop++) {
+        int64_t made = c->made[loop], count = dnl_div_up(c->total[loop], made);
+        c->windows *= count;
+        c->taken[loop] = size[loop] = made;
+        if (loop >= DNL_AXES)
+            continue;
+        const dnl_axis *axis = &p->axis[loop];
+        c->taken[loop] =
+            dnl_min(dnl_div_up(made + (axis->taps - 1) * axis->dilation, axis->stride), axis->out);
+        /* The sums reach furthest beyond dst in the first window or in the last. */
+        for (int last = 0; last < 2; last++) {
+            int64_t dst = last * (count - 1) * made;
+            dnl_window_start at = dnl_start_of_window(c, loop, dst);
+            int64_t end = at.first_tap + dnl_patch_extent(axis, false, c->taken[loop]);
+            size[loop] = dnl_max(size[loop], dnl_max(end, dst + made) - at.sums);
+        }
+    }
+    c->worker_bytes = 0;
+    size[DNL_TAPS] = 1;
+    dnl_lay_out_window(c, size, 4, &c->sums);
+
+    /* A product takes src in any layout, but only in a copy do small images make one long run. */
+    c->copy = c->src;
+    memcpy(size, c->taken, sizeof size);
+    size[DNL_CHANNELS] = p->inputs;
+    size[DNL_TAPS] = 1;
+    if (c->order != DNL_PIXELS_INNERMOST && p->src_channel != dnl_type_size(p->src_type) &&
+        (dnl_adder_multiplies(p) || c->made[DNL_IMAGES] > 1))
+        dnl_lay_out_window(c, size, dnl_type_size(p->src_type), &c->copy);
+    c->products = c->copy;
+    c->products.stride[DNL_CHANNELS] = c->products.stride[DNL_TAPS] = 0;
+    if (!dnl_adder_multiplies(p))
+        dnl_lay_out_window(c, c->taken, 4, &c->products);
+}
+
+/* Cuts the images, then any groups that need no product, and then the axis, until the buffers have
+ * about `budget` bytes. */
+DNL_COLD static void dnl_size_window(dnl_scatter *c, int64_t budget, int lanes)
+{
+    memcpy(c->made, c->total, sizeof c->made);
+    dnl_shape_window(c);
+    for (int i = 0; i < DNL_CUTS; i++) {
+        int loop = c->cut[i];
+        int64_t unit = loop < DNL_AXES                     ? c->problem.axis[loop].stride
+                       : loop == DNL_IMAGES                ? 1
+                       : dnl_adder_multiplies(&c->problem) ? lanes
+                                                           : c->total[loop];
+        while (c->worker_bytes > budget && c->made[loop] > unit) {
+            double share = dnl_smaller((double)budget / (double)c->worker_bytes, 0.9);
+            c->made[loop] =
+                dnl_even_block(c->total[loop], (int64_t)(share * (double)c->made[loop]), unit);
+            dnl_shape_window(c);
+        }
+    }
+}
+
+/* ---- Its steps, as spaces -------------------------------------------------------------------- */
+
+/* All the loops but the taps', from one buffer to another. */
+DNL_COLD static void dnl_window_space(const int64_t size[DNL_WINDOW_LOOPS],
+                                      const dnl_window_buffer *from, const dnl_window_buffer *to,
+                                      dnl_space *space)
+{
+    for (space->rank = 0; space->rank < DNL_TAPS; space->rank++) {
+        int loop = space->rank;
+        space->dim[loop] = dnl_copy_dim(size[loop], from->stride[loop], to->stride[loop]);
+    }
+}
+
+DNL_COLD static void dnl_copying_space(const dnl_scatter *c, dnl_space *space)
+{
+    dnl_window_space(c->taken, &c->src, &c->copy, space);
+    space->dim[DNL_CHANNELS].size = c->problem.inputs;
+}
+
+DNL_COLD static void dnl_multiplying_space(const dnl_scatter *c, dnl_space *space)
+{
+    const dnl_conv_problem *p = &c->problem;
+    dnl_window_space(c->taken, &c->copy, &c->products, space);
+    space->dim[DNL_GROUPS].stride[DNL_SLOT_B] = p->weights_group;
+    space->dim[DNL_CHANNELS].stride[DNL_SLOT_A] = 0;
+    space->dim[DNL_CHANNELS].stride[DNL_SLOT_B] = p->weights_output;
+    dnl_dim *inputs = dnl_add_dim(space, p->inputs, true);
+    inputs->stride[DNL_SLOT_A] = c->copy.stride[DNL_CHANNELS];
+    inputs->stride[DNL_SLOT_B] = p->weights_input;
+    for (int64_t i = DNL_X, step = c->products.stride[DNL_TAPS]; i >= 0; i--) {
+        dnl_dim *taps = dnl_add_dim(space, p->axis[i].taps, false);
+        taps->stride[DNL_SLOT_B] = p->axis[i].tap_stride;
+        taps->stride[DNL_SLOT_DST] = step;
+        step *= taps->size;
+    }
+}
+
+DNL_COLD static void dnl_adding_space(const dnl_scatter *c, dnl_space *space)
+{
+    const dnl_conv_problem *p = &c->problem;
+    dnl_window_space(c->taken, &c->products, &c->sums, space);
+    for (int i = 0; i < DNL_AXES; i++)
+        space->dim[i].stride[DNL_SLOT_DST] *= p->axis[i].stride;
+    if (dnl_adder_multiplies(p)) {
+        space->dim[DNL_GROUPS].stride[DNL_SLOT_B] = 4 * p->outputs;
+        space->dim[DNL_CHANNELS].stride[DNL_SLOT_B] = 4;
+    }
+}
+
+/* It has no elements if one of the `short_cuts` never is. */
+DNL_COLD static void dnl_finishing_space(const dnl_scatter *c, int short_cuts, dnl_space *space)
+{
+    dnl_window_space(c->made, &c->sums, &c->sums, space);
+    for (int loop = 0; loop < space->rank; loop++)
+        for (int slot = DNL_SLOT_DST; slot < DNL_MAX_SLOTS; slot++)
+            space->dim[loop].stride[slot] = dnl_window_dim(&c->problem, loop)->stride[slot] *
+                                            (loop == DNL_GROUPS ? c->problem.outputs : 1);
+    for (int i = 0; i < DNL_CUTS; i++)
+        if (short_cuts >> i & 1)
+            space->dim[c->cut[i]].size = c->total[c->cut[i]] % c->made[c->cut[i]];
+}
+
+/* ---- Planning -------------------------------------------------------------------------------- */
+
+DNL_COLD static dnl_route dnl_route_to_products(const dnl_conv_problem *p)
+{
+    dnl_route route = {p->route.a, p->route.b, DNL_SLOT_DST, DNL_SLOT_FREE, DNL_NO_SLOT};
+    return route;
+}
+
+DNL_COLD static double dnl_scatter_cycles(dnl_setup *s, const dnl_scatter *c)
+{
+    const dnl_conv_problem *p = &c->problem;
+    const dnl_backend *backend = s->backend;
+    const double small_maps = 1.2; /* they seldom reach full speed */
+    dnl_space space;
+    dnl_adding_space(c, &space);
+    double cycles = (double)c->taken[DNL_TAPS] * dnl_map_cycles(backend, &space, DNL_F32, 4) +
+                    (double)c->sums.bytes / (4 * backend->lanes);
+    dnl_finishing_space(c, 0, &space);
+    cycles += dnl_map_cycles(backend, &space, DNL_F32, dnl_type_size(p->dst_type));
+    dnl_copying_space(c, &space);
+    if (c->copy.bytes)
+        cycles += dnl_map_cycles(backend, &space, p->src_type, dnl_type_size(p->src_type));
+    dnl_output plain = dnl_plain_output(s, DNL_F32, DNL_F32);
+    dnl_multiplying_space(c, &space);
+    if (!dnl_adder_multiplies(p))
+        cycles += dnl_price_contraction(s, space, dnl_route_to_products(p), &plain);
+    if (c->worker_bytes > backend->cpu->l2_bytes * 3 / 4)
+        cycles += 2 * dnl_stream_cycles(backend->cpu, (double)c->worker_bytes);
+    /* Nothing is prefetched, so tensors that outgrow L2 are waited for. */
+    double bytes = dnl_image_bytes(s, p);
+    return small_maps * cycles * (double)c->windows +
+           (bytes > (double)backend->cpu->l2_bytes ? dnl_stream_cycles(backend->cpu, bytes) : 0);
+}
+
+/* `p` is a whole adjoint. Returns false if it does not suit. `other` is room to work in. */
+DNL_COLD static bool dnl_plan_scatter(dnl_setup *s, const dnl_conv_problem *p, dnl_scatter *best,
+                                      dnl_scatter *other)
+{
+    const int64_t l2 = s->backend->cpu->l2_bytes, most_bytes = 4 * l2;
+    dnl_scatter *c = other;
+    if (dnl_is_integer(p->src_type) || p->batch.dynamic || p->inputs == 0)
+        return false;
+    DNL_CLEAR(*c);
+    c->problem = *p;
+    c->cut[0] = DNL_IMAGES;
+    c->cut[1] = DNL_GROUPS;
+    for (int i = DNL_X; i >= 0; i--) {
+        c->total[i] = p->axis[i].in;
+        c->src.stride[i] = p->axis[i].src_stride;
+        c->cut[2] = i == DNL_X || c->total[i] > 1 ? i : c->cut[2];
+    }
+    c->total[DNL_IMAGES] = p->batch.size;
+    c->total[DNL_GROUPS] = p->groups;
+    c->total[DNL_CHANNELS] = p->outputs;
+    c->total[DNL_TAPS] = dnl_conv_taps(p);
+    c->src.stride[DNL_IMAGES] = p->batch.stride[DNL_SLOT_A];
+    c->src.stride[DNL_GROUPS] = p->inputs * p->src_channel;
+    c->src.stride[DNL_CHANNELS] = p->src_channel;
+
+    best->cycles = 0;
+    for (int order = 0; order <= DNL_TAPS_INNERMOST; order++) {
+        c->order = (dnl_window_order)order;
+
+        /* Larger windows leave the cache, but pass over the weights less often. */
+        for (int64_t budget = l2 / 8; budget <= most_bytes; budget *= 3) {
+            dnl_size_window(c, budget, s->backend->lanes);
+            if (c->worker_bytes > most_bytes)
+                break;
+            c->cycles = dnl_scatter_cycles(s, c);
+            if (best->cycles == 0 || c->cycles < best->cycles)
+                *best = *c;
+            if (c->windows == 1)
+                break;
+        }
+    }
+    return best->cycles > 0;
+}
+
+/* ---- Building -------------------------------------------------------------------------------- */
+
+DNL_COLD static void dnl_add_to_sums(dnl_program *p, dnl_value x, const void *problem)
+{
+    const dnl_conv_problem *conv = (const dnl_conv_problem *)problem;
+    dnl_series sums = {DNL_SLOT_DST, 0, 0}, weights = {DNL_SLOT_B, 0, 0};
+    if (dnl_adder_multiplies(conv)) {
+        x = dnl_lane_widen(p, conv->src_type, x);
+        dnl_value sum = dnl_load_item(p, sums, 0);
+        x = dnl_lane_fma(p, x, dnl_load_item(p, weights, 0), sum);
+    } else {
+        x = dnl_lane_add(p, x, dnl_load_item(p, sums, 0));
+    }
+    dnl_store_item(p, sums, 0, x);
+}
+
+/* Adds the stage that copies the weights to [tap][group][output], and returns the copy's slot. */
+DNL_COLD static int dnl_add_weights_by_tap(dnl_setup *s, const dnl_conv_problem *p)
+{
+    const int64_t tap = 4 * p->groups * p->outputs, row = p->axis[DNL_X].taps * tap;
+    const int64_t strides[] = {p->axis[DNL_Y].taps * row, row, tap, 0, 4, 4 * p->outputs};
+    bool constant = dnl_is_constant(s, p->route.b);
+    int slot = dnl_add_intermediate(s, dnl_conv_taps(p) * tap, constant);
+    int from = constant ? (int)DNL_SLOT_NEW : p->route.b;
+    dnl_route route = {from, from, slot, DNL_SLOT_FREE, constant ? p->route.b : (int)DNL_NO_SLOT};
+    dnl_space space;
+    dnl_weights_space(p, strides, &space);
+    dnl_map_program program = {p->weights_type, dnl_store_as_f32, &p->weights_type};
+    dnl_add_mapper(s, &space, route, program);
+    return slot;
+}
+
+/* Builds the product as any op would, and takes its running stage, which comes last, off the op's
+ * list. Returns the scratch that it needs. */
+DNL_COLD static int64_t dnl_build_window_product(dnl_setup *s, dnl_scatter *c)
+{
+    dnl_space space;
+    dnl_multiplying_space(c, &space);
+    dnl_output plain = dnl_plain_output(s, DNL_F32, DNL_F32);
+    dnl_problem problem;
+    dnl_contraction *product =
+        dnl_plan_contraction(s, &space, dnl_route_to_products(&c->problem), &plain, &problem);
+    if (product)
+        dnl_build_contraction(s, product, &problem, &plain);
+    if (s->op->arena.failed)
+        return 0;
+    dnl_stage **link = &s->op->stages;
+    while ((*link)->next)
+        link = &(*link)->next;
+    c->product = *link;
+    *link = NULL;
+    s->last_stage = link;
+    s->op->shortcut.kernel = NULL;
+    return s->stage_scratch;
+}
+
+DNL_COLD static void dnl_build_scatter(dnl_setup *s, const dnl_scatter *plan, const dnl_output *out)
+{
+    dnl_scatter *c = (dnl_scatter *)dnl_keep(s, sizeof *c);
+    if (!c)
+        return;
+    *c = *plan;
+    const dnl_conv_problem *p = &c->problem;
+    /* The workers share out the windows, or if those are too few, each window's steps. */
+    int workers = s->workers;
+    c->workers = dnl_workers_for(c->cycles, workers);
+    if (c->windows % c->workers != 0 && c->windows < 2 * (int64_t)c->workers)
+        c->workers = 1;
+    s->workers = c->workers > 1 ? 1 : workers;
+
+    bool multiplies = dnl_adder_multiplies(p);
+    c->weights_slot = multiplies ? dnl_add_weights_by_tap(s, p) : p->route.b;
+    c->product_scratch = c->worker_bytes;
+    if (!multiplies)
+        c->worker_bytes += dnl_round_up(dnl_build_window_product(s, c), DNL_CACHE_LINE);
+
+    dnl_space space;
+    dnl_route route = {DNL_SLOT_A, DNL_SLOT_B, DNL_SLOT_DST, DNL_SLOT_FREE, DNL_NO_SLOT};
+    dnl_map_program copy = {p->src_type, dnl_store_unchanged, &p->src_type};
+    dnl_map_program add = {multiplies ? p->src_type : DNL_F32, dnl_add_to_sums, p};
+    dnl_map_program finish = {DNL_F32, dnl_finish_sum, out};
+    dnl_copying_space(c, &space);
+    c->copier = c->copy.bytes ? dnl_build_mapper(s, &space, route, copy) : NULL;
+    dnl_adding_space(c, &space);
+    c->adder = dnl_build_mapper(s, &space, route, add);
+    route.slots = p->route.slots;
+    for (int i = 0; i < DNL_COUNT(c->finishers); i++) {
+        dnl_finishing_space(c, i, &space);
+        c->finishers[i] = dnl_build_mapper(s, &space, route, finish);
+    }
+    s->workers = workers;
+    dnl_add_stage(s, dnl_run_scatter, c, DNL_NO_SLOT, c->workers * c->worker_bytes);
+
+    dnl_info *info = &s->op->info;
+    if (multiplies) {
+        info->mr = info->splits = 1;
+        info->nr = s->backend->lanes;
+        info->mc = c->taken[DNL_Z] * c->taken[DNL_Y] * c->taken[DNL_X];
+        info->nc = c->taken[DNL_GROUPS] * p->outputs;
+        info->kc = 1;
+    }
+    info->algorithm = "scatter";
+    info->tasks = c->windows;
+}
+
+#endif
+
+/* ================================================================================================
  * src/ops/conv/layer.h
  * ============================================================================================= */
 
@@ -17599,12 +18378,16 @@ static bool dnl_is_pointwise(const dnl_conv_layer *layer)
 #ifndef DNL_OPS_CONV_PASSES_H
 #define DNL_OPS_CONV_PASSES_H
 
+/* What a run of one costs beside its boxes. */
+static const double dnl_cycles_a_convolver = 700;
+
 typedef struct dnl_conv_candidates {
     dnl_direct direct, other_direct;
     dnl_thin thin;
     dnl_depthwise depthwise;
     dnl_winograd winograd;
     dnl_unroller unroller;
+    dnl_scatter scatter, other_scatter;
 } dnl_conv_candidates;
 
 DNL_COLD static const dnl_convolver *dnl_choose_convolver(dnl_setup *s, const dnl_conv_problem *p,
@@ -17672,8 +18455,14 @@ DNL_COLD static void dnl_unrolled_space(const dnl_conv_problem *p, const dnl_unr
                                         dnl_space *space)
 {
     int first_axis = DNL_AXES + 2 - space->rank;
+    dnl_dim *outputs = &space->dim[1], *groups = dnl_add_dim(space, p->groups, false);
+    for (int slot = DNL_SLOT_DST; slot < DNL_MAX_SLOTS; slot++)
+        groups->stride[slot] = outputs->stride[slot] * p->outputs;
+    groups->stride[DNL_SLOT_A] = matrix->input * p->inputs;
+    groups->stride[DNL_SLOT_B] = p->weights_group;
+    outputs->size = p->outputs;
+    outputs->stride[DNL_SLOT_B] = p->weights_output;
     space->dim[0].stride[DNL_SLOT_A] = matrix->image;
-    space->dim[1].stride[DNL_SLOT_B] = p->weights_output;
     dnl_dim *inputs = dnl_add_dim(space, p->inputs, true);
     inputs->stride[DNL_SLOT_A] = matrix->input;
     inputs->stride[DNL_SLOT_B] = p->weights_input;
@@ -17685,42 +18474,95 @@ DNL_COLD static void dnl_unrolled_space(const dnl_conv_problem *p, const dnl_unr
     }
 }
 
-/* Adds a pointwise problem as a product, unless it would do better by another method. A product of
- * integers keeps its orientation, so it suits only a channels-last dst. There, a few channels of
- * floats may do better with pixels in the lanes. */
-DNL_COLD static bool dnl_try_pointwise(dnl_setup *s, const dnl_conv_problem *p, dnl_space *space,
-                                       dnl_output *out, dnl_thin *thin)
+/* If no window meets the padding, src is the matrix already: windows and taps are just strides. */
+DNL_COLD static bool dnl_view_windows(const dnl_conv_problem *p, dnl_unrolled *matrix)
 {
-    int rank = space->rank;
-    bool channels_last = s->operands[p->route.dst].tensor.strides[1] == 1;
-    if (!channels_last && out->sum_type == DNL_S32)
+    *matrix = dnl_src_as_matrix(p);
+    for (int i = 0; i < DNL_AXES; i++) {
+        const dnl_axis *axis = &p->axis[i];
+        if (axis->pad != 0 || dnl_patch_extent(axis, false, axis->out) > axis->in)
+            return false;
+        matrix->pixel[i] = axis->out > 1 ? axis->stride * axis->src_stride : 0;
+        matrix->tap[i] = axis->taps > 1 ? axis->dilation * axis->src_stride : 0;
+    }
+    return !p->batch.dynamic;
+}
+
+/* A product's own estimate supposes that src is dense, and that k is one run. */
+DNL_COLD static double dnl_cycles_in_place(const dnl_setup *s, const dnl_conv_problem *p,
+                                           double estimate)
+{
+    const double short_runs = 1.15, sparse = 3;
+    const dnl_cpu *cpu = s->backend->cpu;
+    bool channels_last = p->src_channel == dnl_type_size(p->src_type);
+    double bytes = dnl_image_bytes(s, p),
+           cycles = estimate * (dnl_conv_taps(p) > 1 ? short_runs : 1);
+    if (!channels_last && p->axis[DNL_X].stride > 1 && bytes > (double)cpu->l1_bytes)
+        cycles *= sparse;
+    /* Each group is a pass over all of a channels-last image. */
+    if (channels_last && p->groups > 1 && bytes > (double)cpu->l2_bytes)
+        cycles += 2 * dnl_stream_cycles(cpu, bytes);
+    return cycles;
+}
+
+/* Adds a problem as one product, if that is cheaper than the `rival`. The product reads src where
+ * it is or unrolled, and live weights where they are, whereas every other method must first pack
+ * them. */
+DNL_COLD static bool dnl_try_product(dnl_setup *s, const dnl_conv_problem *p, double rival,
+                                     const dnl_space *dst, dnl_output out, dnl_unroller *u)
+{
+    const dnl_cpu *cpu = s->backend->cpu;
+    bool live = !dnl_is_constant(s, p->route.b), unrolls = false;
+    double least = rival + dnl_cycles_a_convolver +
+                   (live ? (double)p->groups * dnl_reordering_cycles(cpu, p) : 0);
+    dnl_space best;
+    best.rank = 0;
+    for (int copies = 0; copies <= live; copies++) {
+        dnl_space space = *dst;
+        if (copies ? !dnl_plan_unroller(s, p, 4 * cpu->l2_bytes, u)
+                   : !dnl_view_windows(p, &u->matrix))
+            continue;
+        dnl_unrolled_space(p, &u->matrix, &space);
+        double cycles = dnl_price_contraction(s, space, p->route, &out);
+        cycles = copies ? cycles + u->cycles : dnl_cycles_in_place(s, p, cycles);
+        if (cycles < least) {
+            least = cycles;
+            best = space;
+            unrolls = copies;
+        }
+    }
+    if (best.rank == 0)
         return false;
-    dnl_unrolled matrix = dnl_src_as_matrix(p);
-    dnl_unrolled_space(p, &matrix, space);
-    if (channels_last && p->outputs < s->backend->lanes && dnl_plan_thin(s, p, thin) &&
-        thin->base.cycles <= dnl_price_contraction(s, *space, p->route, out))
-        return false;
-    dnl_add_product(s, space, rank, p->route, out);
+    dnl_route route = p->route;
+    route.a = unrolls ? dnl_add_unroller(s, u) : route.a;
+    out.weights_sums = 0; /* it makes its own */
+    dnl_add_product(s, &best, 0, route, &out);
     return true;
 }
 
-/* Every other method must first pack live weights. Adds the problem unrolled, if that
- * saves more. */
-DNL_COLD static bool dnl_try_unrolling(dnl_setup *s, const dnl_convolver *rival, dnl_space *space,
-                                       dnl_output *out, dnl_unroller *u)
+/* Adds an adjoint by scattering, if that is cheaper than its phases. */
+DNL_COLD static bool dnl_try_scattering(dnl_setup *s, const dnl_conv_layer *layer,
+                                        const dnl_conv_problem *whole, const dnl_output *out,
+                                        dnl_conv_candidates *c)
 {
-    const dnl_conv_problem *p = &rival->problem;
-    int64_t l2 = s->backend->cpu->l2_bytes;
-    if (dnl_is_constant(s, p->route.b) || !dnl_plan_unroller(s, p, 4 * l2, u))
+    const dnl_cpu *cpu = s->backend->cpu;
+
+    int64_t phases = dnl_count_phases(layer);
+    if ((phases == 1 && dnl_adder_multiplies(whole)) ||
+        !dnl_plan_scatter(s, whole, &c->scatter, &c->other_scatter))
         return false;
-    int rank = space->rank;
-    dnl_route route = p->route;
-    dnl_unrolled_space(p, &u->matrix, space);
-    if (u->cycles + dnl_price_contraction(s, *space, route, out) >=
-        rival->cycles + dnl_reordering_cycles(s->backend->cpu, p))
+    double rival = 0;
+    for (int64_t phase = 0; phase < phases && rival <= c->scatter.cycles; phase++) {
+        dnl_conv_problem p = *whole;
+        dnl_take_phase(&p, phase);
+        rival += dnl_cycles_a_convolver +
+                 dnl_choose_convolver(s, &p, out, layer->direct, c)->cycles +
+                 (dnl_is_constant(s, p.route.b) ? 0 : dnl_reordering_cycles(cpu, &p));
+    }
+
+    if (rival <= c->scatter.cycles)
         return false;
-    route.a = dnl_add_unroller(s, u);
-    dnl_add_product(s, space, rank, route, out);
+    dnl_build_scatter(s, &c->scatter, out);
     return true;
 }
 
@@ -17743,8 +18585,10 @@ DNL_COLD static void dnl_add_conv(dnl_setup *s, const dnl_conv_layer *layer, boo
         return;
 
     whole.route = route;
-    bool pointwise = dnl_is_pointwise(layer);
-    if (pointwise && dnl_try_pointwise(s, &whole, &space, &out, &candidates->thin))
+    whole.has_zero_point = out.src_zero;
+    int64_t phases = adjoint ? dnl_count_phases(layer) : 1;
+    bool as_forward = !adjoint || (phases == 1 && dnl_conv_taps(&whole) == 1);
+    if (!as_forward && dnl_try_scattering(s, layer, &whole, &out, candidates))
         return;
 
     if (out.sum_type == DNL_S32) {
@@ -17752,14 +18596,13 @@ DNL_COLD static void dnl_add_conv(dnl_setup *s, const dnl_conv_layer *layer, boo
         s->operands[out.weights_sums].held.type = DNL_S32;
         whole.route.slots = s->op->slots;
     }
-    int64_t phases = adjoint ? dnl_count_phases(layer) : 1;
     for (int64_t phase = 0; phase < phases && !s->op->arena.failed; phase++) {
         p = whole;
         if (adjoint)
             dnl_take_phase(&p, phase);
         const dnl_convolver *best = dnl_choose_convolver(s, &p, &out, layer->direct, candidates);
-        if (adjoint || pointwise ||
-            !dnl_try_unrolling(s, best, &space, &out, &candidates->unroller))
+        if (!as_forward ||
+            !dnl_try_product(s, &p, best->cycles, &space, out, &candidates->unroller))
             dnl_build_convolver(s, best, &out, candidates);
     }
 }

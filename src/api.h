@@ -411,7 +411,7 @@ typedef enum dnl_algorithm {
  * Post-op operands broadcast to dst by shape, so one for each channel is [outputs, 1, 1]. Padding
  * is real zeros, also where src has a zero point. That must be a value of src's type, and the
  * weights cannot have one. The gaps that a transposed or backward pass leaves between pixels are
- * not multiplied, but the zeros around them are. src cannot be a constant.
+ * not multiplied, but the zeros around them may be. src cannot be a constant.
  *
  * The arrays have an entry for each spatial dimension, in the order of the shape: in two dimensions
  * {1} pads only the height. Where a pass spreads pixels out (transposed, or backward data), the

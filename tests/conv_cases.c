@@ -276,6 +276,34 @@ static void pointwise_is_a_matmul(dnl_isa isa)
     }
 }
 
+/* Zero times infinity is NaN, so a corner tap spoils even the outputs for which it meets padding.
+ * Once the weights are finite again, none of that may linger. */
+static void padding_meets_infinity(dnl_isa isa)
+{
+    for (int i = 0; i < 8; i++) {
+        recipe r = square_conv(DNL_F32, DNL_F32, 40, 36, 6, 7);
+        r.conv.algorithm = DNL_DIRECT;
+        r.m = 8;
+        r.isa = isa;
+        problem p = plain_conv(&r, i & 1);
+        p.tensor[WEIGHTS].constant = i & 2;
+        trial t;
+        if (trial_open(&t, &p) && (strstr(dnl_inspect(t.op).algorithm, "trimmed") ||
+                                   trial_fail(&t, "it is not trimmed"))) {
+            trial_prepare(&t, 0);
+            float *weights = t.before[WEIGHTS].first;
+            weights[i & 4 ? tensor_elements(&t.tensor[WEIGHTS]) - 1 : 0] = INFINITY;
+            trial_reload(&t, WEIGHTS);
+            if (trial_expect(&t, trial_run(&t), DNL_OK))
+                trial_verify(&t);
+            fill(&p, WEIGHTS, &t.tensor[WEIGHTS], DNL_F32, weights);
+            trial_reload(&t, WEIGHTS);
+            trial_check_run(&t, 0);
+        }
+        trial_close(&t);
+    }
+}
+
 /* The phases differ in their taps, so the largest may be direct while another is Winograd's. Exact
  * data then shows whether the op owned up to it. */
 static void phases_with_different_methods(dnl_isa isa)
@@ -307,6 +335,7 @@ int main(int argc, char **argv)
     RUN_ON_EACH_ISA(every_length);
     RUN_ON_EACH_ISA(in_place_is_refused);
     RUN_ON_EACH_ISA(pointwise_is_a_matmul);
+    RUN_ON_EACH_ISA(padding_meets_infinity);
     RUN_ON_EACH_ISA(phases_with_different_methods);
     return check_end();
 }

@@ -368,7 +368,10 @@ DNL_COLD static double dnl_price_contraction(dnl_setup *s, dnl_space space, dnl_
     c->route = route;
     p.epilogue_steps = 0;
     dnl_orient(s, &space, out, c, &p);
-    return c->plan.cycles * (double)p.batch;
+    const double call = 70, trip = 2; /* through the sums, for each point of k_batch */
+    double sums = (double)(p.m * dnl_div_up(p.n, s->backend->lanes));
+    return (c->plan.cycles + call * (double)p.k_batch + trip * sums * (double)(p.k_batch - 1)) *
+           (double)p.batch;
 }
 
 /* Plans a contraction, or returns null if there is nothing to do. dnl_build_contraction adds it. */

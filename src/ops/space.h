@@ -14,7 +14,7 @@ typedef struct dnl_dim {
 
 typedef struct dnl_space {
     int rank;
-    dnl_dim dim[DNL_MAX_RANK + 3]; /* a convolution in three dimensions has nine loops */
+    dnl_dim dim[DNL_MAX_RANK + 4]; /* a grouped convolution in three dimensions has ten loops */
 } dnl_space;
 
 DNL_COLD static dnl_dim *dnl_add_dim(dnl_space *space, int64_t size, bool reduced)

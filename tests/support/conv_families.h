@@ -83,7 +83,7 @@ static inline void depthwise_geometry(recipe *r)
     finish_geometry(r, 6);
 }
 
-/* An unpadded 1x1, which is a matmul unless it has a stride or its pixels are unevenly spaced. */
+/* An unpadded 1x1, which may be a matmul on src as it is. */
 static inline void pointwise_geometry(recipe *r)
 {
     bool strided = one_in(4);
@@ -173,6 +173,57 @@ static inline void small_image_geometry(recipe *r)
     finish_geometry(r, 6);
 }
 
+/* Windows about as large as the image, so that many of their taps meet only padding. */
+static inline void padded_geometry(recipe *r)
+{
+    r->dimensions = random_int(1, 3);
+    for (int d = 0; d < r->dimensions; d++) {
+        r->kernel[d] = random_int(2, r->dimensions == 3 ? 3 : 7);
+        r->conv.stride[d] = one_in(4) ? 2 : 1;
+        r->conv.dilation[d] =
+            r->dimensions == 1 && one_in(2) ? random_int(2, 90) : random_int(1, 2);
+        int reach = (r->kernel[d] - 1) * (int)r->conv.dilation[d];
+        r->image[d] = random_int(1, reach + 4);
+        r->conv.padding[d] = one_in(4) ? reach + 1 : (reach + 1) / 2;
+    }
+    r->m = random_int(1, 5);
+    r->n = random_int(8, 70);
+    r->k = one_in(8) ? random_int(100, 400) : random_int(4, 40);
+    r->conv.groups = one_in(6) ? 2 : 0;
+    r->large = true;
+    finish_geometry(r, 1000);
+}
+
+/* Strided adjoints with more images, groups or pixels than a window of the scatter holds. */
+static inline void scattered_geometry(recipe *r)
+{
+    static const int pixels[] = {4000, 60, 14};
+    bool many_images = one_in(3);
+    r->dimensions = random_int(1, 3);
+    for (int d = 0; d < r->dimensions; d++) {
+        r->kernel[d] = random_int(1, r->dimensions == 3 ? 3 : 5);
+        r->conv.stride[d] = random_int(2, 4);
+        r->conv.dilation[d] = one_in(4) ? 2 : 1;
+        r->image[d] = random_int(2, pixels[r->dimensions - 1] / (many_images ? 4 : 1));
+        draw_padding(r, d);
+    }
+    r->m = many_images ? random_int(5, 20) : random_int(1, 2);
+    r->n = random_int(2, 20);
+    r->k = one_in(2) ? random_int(1, 4) : random_int(5, 24);
+    if (one_in(3)) {
+        r->conv.groups = random_int(2, 70);
+        r->n = 1;
+        r->k = random_int(1, 2);
+    }
+    r->large = true;
+    finish_geometry(r, r->pass == DNL_FORWARD ? 1 : 1000);
+    if (r->pass == DNL_FORWARD) {
+        int outputs = r->n;
+        r->n = r->k;
+        r->k = outputs;
+    }
+}
+
 /* Each layer stretches the sizes that one kind of blocking cuts, up to these. */
 static inline void large_geometry(recipe *r)
 {
@@ -213,6 +264,8 @@ static const family conv_families[] = {
     {"conv/forward_extreme",   CONV, DNL_FORWARD,          common_types,   extreme_geometry,    25, 0},
     {"conv/forward_winograd",  CONV, DNL_FORWARD,          f32_types,      winograd_geometry,   30, BY_WINOGRAD},
     {"conv/forward_small",     CONV, DNL_FORWARD,          common_types,   small_image_geometry, 30, 0},
+    {"conv/forward_padded",    CONV, DNL_FORWARD,          common_types,   padded_geometry,     50, TRIMMED},
+    {"conv/forward_scattered", CONV, DNL_FORWARD,          common_types,   scattered_geometry,  20, BY_SCATTER},
     {"conv/forward_large",     CONV, DNL_FORWARD,          common_types,   large_geometry,      10, TASKS},
     {"conv/data",              CONV, DNL_BACKWARD_DATA,    f32_types,      any_geometry,        70, 0},
     {"conv/data_types",        CONV, DNL_BACKWARD_DATA,    gradient_types, any_geometry,        30, 0},
@@ -221,6 +274,8 @@ static const family conv_families[] = {
     {"conv/data_extreme",      CONV, DNL_BACKWARD_DATA,    training_types, extreme_geometry,    12, 0},
     {"conv/data_winograd",     CONV, DNL_BACKWARD_DATA,    f32_types,      winograd_geometry,   20, BY_WINOGRAD},
     {"conv/data_small",        CONV, DNL_BACKWARD_DATA,    training_types, small_image_geometry, 10, 0},
+    {"conv/data_padded",       CONV, DNL_BACKWARD_DATA,    training_types, padded_geometry,     15, TRIMMED},
+    {"conv/data_scattered",    CONV, DNL_BACKWARD_DATA,    training_types, scattered_geometry,  20, BY_SCATTER},
     {"conv/data_large",        CONV, DNL_BACKWARD_DATA,    training_types, large_geometry,       5, TASKS},
     {"conv/weights",           CONV, DNL_BACKWARD_WEIGHTS, f32_types,      any_geometry,        70, 0},
     {"conv/weights_types",     CONV, DNL_BACKWARD_WEIGHTS, gradient_types, any_geometry,        30, 0},

@@ -168,6 +168,8 @@ enum {
     WINOGRAD_CONSTANT = 1 << 9, /* by the kind of weights */
     WINOGRAD_LIVE = 1 << 10,
     BY_WINOGRAD = WINOGRAD_CONSTANT | WINOGRAD_LIVE,
+    BY_SCATTER = 1 << 11,
+    TRIMMED = 1 << 12,
     EVERY_BLOCKING = M_BLOCKS | N_BLOCKS | K_BLOCKS | SPLITS | TASKS
 };
 
@@ -220,6 +222,8 @@ static inline unsigned plan_shows(const problem *p, const dnl_info *info)
     shown |= strcmp(name, "dot") == 0 ? BY_DOT : 0;
     shown |= strcmp(name, "map") == 0 ? BY_MAP : 0;
     shown |= strcmp(name, "transpose") == 0 ? BY_TRANSPOSE : 0;
+    shown |= strcmp(name, "scatter") == 0 ? BY_SCATTER : 0;
+    shown |= strstr(name, "trimmed") ? TRIMMED : 0;
     if (strncmp(name, "winograd", strlen("winograd")) == 0)
         shown |= p->tensor[WEIGHTS].constant ? WINOGRAD_CONSTANT : WINOGRAD_LIVE;
     if (p->kind == MATMUL && p->tensor[DST].rank == 2) {

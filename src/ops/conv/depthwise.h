@@ -257,10 +257,12 @@ DNL_COLD static bool dnl_plan_depthwise(dnl_setup *s, const dnl_conv_problem *p,
     c->tile.mr = (int)d->run;
     c->tile.nr = lanes;
 
+    double copied =
+        channels_last && d->writes_dst ? 0.3 : 1; /* roughly, if the rest is read in place */
     double vectors = (double)(patch->rows * patch->width * patch->channels) / lanes;
-    c->cycles = dnl_box_count(patch, p) *
-                    (vectors * (0.6 * (double)taps + 1) + dnl_patch_cycles(s->backend, patch, p)) +
-                dnl_finishing_cycles(s, c, d->sums_pixel, 4);
+    c->cycles = dnl_box_count(patch, p) * (vectors * (0.6 * (double)taps + 1) +
+                                           copied * dnl_patch_cycles(s->backend, patch, p)) +
+                (d->writes_dst ? 0 : dnl_finishing_cycles(s, c, d->sums_pixel, 4));
     return true;
 }
 

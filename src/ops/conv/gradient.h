@@ -11,7 +11,7 @@
 #ifndef DNL_OPS_CONV_GRADIENT_H
 #define DNL_OPS_CONV_GRADIENT_H
 
-#include "direct.h"
+#include "direct_plan.h"
 
 /* The first member of each method's plan. The problem is the forward one. Its dst is diff_dst, and
  * its weights are not used. */

@@ -142,6 +142,19 @@ DNL_COLD static double dnl_row_cycles(const dnl_backend *backend, const dnl_dim 
     return call + (double)(rows->size * dnl_div_up(cols->size, backend->lanes)) * vector;
 }
 
+/* What a mapper would take for the space, which this uses up. */
+DNL_COLD static double dnl_map_cycles(const dnl_backend *backend, dnl_space *space, dnl_type from,
+                                      int to)
+{
+    const double start = 80, task = 30;
+    dnl_mapper m;
+    dnl_simplify(space);
+    m.outer = *space;
+    dnl_plan_mapper(&m, from);
+    return start + (double)dnl_points(&m.outer, NULL) *
+                       (task + dnl_row_cycles(backend, &m.rows, &m.cols, dnl_type_size(from), to));
+}
+
 /* The source is slot A, of the given type, and the program looks at `slots` slots. */
 DNL_COLD static void dnl_build_mover(dnl_setup *s, dnl_mover *m, const dnl_row_dim *pixels,
                                      const dnl_row_dim *channels, dnl_map_program program,

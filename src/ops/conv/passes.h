@@ -8,9 +8,13 @@
 #include "../product.h"
 #include "depthwise.h"
 #include "layer.h"
+#include "scatter_plan.h"
 #include "thin.h"
 #include "unroll.h"
 #include "winograd_plan.h"
+
+/* What a run of one costs beside its boxes. */
+static const double dnl_cycles_a_convolver = 700;
 
 typedef struct dnl_conv_candidates {
     dnl_direct direct, other_direct;
@@ -18,6 +22,7 @@ typedef struct dnl_conv_candidates {
     dnl_depthwise depthwise;
     dnl_winograd winograd;
     dnl_unroller unroller;
+    dnl_scatter scatter, other_scatter;
 } dnl_conv_candidates;
 
 DNL_COLD static const dnl_convolver *dnl_choose_convolver(dnl_setup *s, const dnl_conv_problem *p,
@@ -85,8 +90,14 @@ DNL_COLD static void dnl_unrolled_space(const dnl_conv_problem *p, const dnl_unr
                                         dnl_space *space)
 {
     int first_axis = DNL_AXES + 2 - space->rank;
+    dnl_dim *outputs = &space->dim[1], *groups = dnl_add_dim(space, p->groups, false);
+    for (int slot = DNL_SLOT_DST; slot < DNL_MAX_SLOTS; slot++)
+        groups->stride[slot] = outputs->stride[slot] * p->outputs;
+    groups->stride[DNL_SLOT_A] = matrix->input * p->inputs;
+    groups->stride[DNL_SLOT_B] = p->weights_group;
+    outputs->size = p->outputs;
+    outputs->stride[DNL_SLOT_B] = p->weights_output;
     space->dim[0].stride[DNL_SLOT_A] = matrix->image;
-    space->dim[1].stride[DNL_SLOT_B] = p->weights_output;
     dnl_dim *inputs = dnl_add_dim(space, p->inputs, true);
     inputs->stride[DNL_SLOT_A] = matrix->input;
     inputs->stride[DNL_SLOT_B] = p->weights_input;
@@ -98,42 +109,95 @@ DNL_COLD static void dnl_unrolled_space(const dnl_conv_problem *p, const dnl_unr
     }
 }
 
-/* Adds a pointwise problem as a product, unless it would do better by another method. A product of
- * integers keeps its orientation, so it suits only a channels-last dst. There, a few channels of
- * floats may do better with pixels in the lanes. */
-DNL_COLD static bool dnl_try_pointwise(dnl_setup *s, const dnl_conv_problem *p, dnl_space *space,
-                                       dnl_output *out, dnl_thin *thin)
+/* If no window meets the padding, src is the matrix already: windows and taps are just strides. */
+DNL_COLD static bool dnl_view_windows(const dnl_conv_problem *p, dnl_unrolled *matrix)
 {
-    int rank = space->rank;
-    bool channels_last = s->operands[p->route.dst].tensor.strides[1] == 1;
-    if (!channels_last && out->sum_type == DNL_S32)
+    *matrix = dnl_src_as_matrix(p);
+    for (int i = 0; i < DNL_AXES; i++) {
+        const dnl_axis *axis = &p->axis[i];
+        if (axis->pad != 0 || dnl_patch_extent(axis, false, axis->out) > axis->in)
+            return false;
+        matrix->pixel[i] = axis->out > 1 ? axis->stride * axis->src_stride : 0;
+        matrix->tap[i] = axis->taps > 1 ? axis->dilation * axis->src_stride : 0;
+    }
+    return !p->batch.dynamic;
+}
+
+/* A product's own estimate supposes that src is dense, and that k is one run. */
+DNL_COLD static double dnl_cycles_in_place(const dnl_setup *s, const dnl_conv_problem *p,
+                                           double estimate)
+{
+    const double short_runs = 1.15, sparse = 3;
+    const dnl_cpu *cpu = s->backend->cpu;
+    bool channels_last = p->src_channel == dnl_type_size(p->src_type);
+    double bytes = dnl_image_bytes(s, p),
+           cycles = estimate * (dnl_conv_taps(p) > 1 ? short_runs : 1);
+    if (!channels_last && p->axis[DNL_X].stride > 1 && bytes > (double)cpu->l1_bytes)
+        cycles *= sparse;
+    /* Each group is a pass over all of a channels-last image. */
+    if (channels_last && p->groups > 1 && bytes > (double)cpu->l2_bytes)
+        cycles += 2 * dnl_stream_cycles(cpu, bytes);
+    return cycles;
+}
+
+/* Adds a problem as one product, if that is cheaper than the `rival`. The product reads src where
+ * it is or unrolled, and live weights where they are, whereas every other method must first pack
+ * them. */
+DNL_COLD static bool dnl_try_product(dnl_setup *s, const dnl_conv_problem *p, double rival,
+                                     const dnl_space *dst, dnl_output out, dnl_unroller *u)
+{
+    const dnl_cpu *cpu = s->backend->cpu;
+    bool live = !dnl_is_constant(s, p->route.b), unrolls = false;
+    double least = rival + dnl_cycles_a_convolver +
+                   (live ? (double)p->groups * dnl_reordering_cycles(cpu, p) : 0);
+    dnl_space best;
+    best.rank = 0;
+    for (int copies = 0; copies <= live; copies++) {
+        dnl_space space = *dst;
+        if (copies ? !dnl_plan_unroller(s, p, 4 * cpu->l2_bytes, u)
+                   : !dnl_view_windows(p, &u->matrix))
+            continue;
+        dnl_unrolled_space(p, &u->matrix, &space);
+        double cycles = dnl_price_contraction(s, space, p->route, &out);
+        cycles = copies ? cycles + u->cycles : dnl_cycles_in_place(s, p, cycles);
+        if (cycles < least) {
+            least = cycles;
+            best = space;
+            unrolls = copies;
+        }
+    }
+    if (best.rank == 0)
         return false;
-    dnl_unrolled matrix = dnl_src_as_matrix(p);
-    dnl_unrolled_space(p, &matrix, space);
-    if (channels_last && p->outputs < s->backend->lanes && dnl_plan_thin(s, p, thin) &&
-        thin->base.cycles <= dnl_price_contraction(s, *space, p->route, out))
-        return false;
-    dnl_add_product(s, space, rank, p->route, out);
+    dnl_route route = p->route;
+    route.a = unrolls ? dnl_add_unroller(s, u) : route.a;
+    out.weights_sums = 0; /* it makes its own */
+    dnl_add_product(s, &best, 0, route, &out);
     return true;
 }
 
-/* Every other method must first pack live weights. Adds the problem unrolled, if that
- * saves more. */
-DNL_COLD static bool dnl_try_unrolling(dnl_setup *s, const dnl_convolver *rival, dnl_space *space,
-                                       dnl_output *out, dnl_unroller *u)
+/* Adds an adjoint by scattering, if that is cheaper than its phases. */
+DNL_COLD static bool dnl_try_scattering(dnl_setup *s, const dnl_conv_layer *layer,
+                                        const dnl_conv_problem *whole, const dnl_output *out,
+                                        dnl_conv_candidates *c)
 {
-    const dnl_conv_problem *p = &rival->problem;
-    int64_t l2 = s->backend->cpu->l2_bytes;
-    if (dnl_is_constant(s, p->route.b) || !dnl_plan_unroller(s, p, 4 * l2, u))
+    const dnl_cpu *cpu = s->backend->cpu;
+
+    int64_t phases = dnl_count_phases(layer);
+    if ((phases == 1 && dnl_adder_multiplies(whole)) ||
+        !dnl_plan_scatter(s, whole, &c->scatter, &c->other_scatter))
         return false;
-    int rank = space->rank;
-    dnl_route route = p->route;
-    dnl_unrolled_space(p, &u->matrix, space);
-    if (u->cycles + dnl_price_contraction(s, *space, route, out) >=
-        rival->cycles + dnl_reordering_cycles(s->backend->cpu, p))
+    double rival = 0;
+    for (int64_t phase = 0; phase < phases && rival <= c->scatter.cycles; phase++) {
+        dnl_conv_problem p = *whole;
+        dnl_take_phase(&p, phase);
+        rival += dnl_cycles_a_convolver +
+                 dnl_choose_convolver(s, &p, out, layer->direct, c)->cycles +
+                 (dnl_is_constant(s, p.route.b) ? 0 : dnl_reordering_cycles(cpu, &p));
+    }
+
+    if (rival <= c->scatter.cycles)
         return false;
-    route.a = dnl_add_unroller(s, u);
-    dnl_add_product(s, space, rank, route, out);
+    dnl_build_scatter(s, &c->scatter, out);
     return true;
 }
 
@@ -156,8 +220,10 @@ DNL_COLD static void dnl_add_conv(dnl_setup *s, const dnl_conv_layer *layer, boo
         return;
 
     whole.route = route;
-    bool pointwise = dnl_is_pointwise(layer);
-    if (pointwise && dnl_try_pointwise(s, &whole, &space, &out, &candidates->thin))
+    whole.has_zero_point = out.src_zero;
+    int64_t phases = adjoint ? dnl_count_phases(layer) : 1;
+    bool as_forward = !adjoint || (phases == 1 && dnl_conv_taps(&whole) == 1);
+    if (!as_forward && dnl_try_scattering(s, layer, &whole, &out, candidates))
         return;
 
     if (out.sum_type == DNL_S32) {
@@ -165,14 +231,13 @@ DNL_COLD static void dnl_add_conv(dnl_setup *s, const dnl_conv_layer *layer, boo
         s->operands[out.weights_sums].held.type = DNL_S32;
         whole.route.slots = s->op->slots;
     }
-    int64_t phases = adjoint ? dnl_count_phases(layer) : 1;
     for (int64_t phase = 0; phase < phases && !s->op->arena.failed; phase++) {
         p = whole;
         if (adjoint)
             dnl_take_phase(&p, phase);
         const dnl_convolver *best = dnl_choose_convolver(s, &p, &out, layer->direct, candidates);
-        if (adjoint || pointwise ||
-            !dnl_try_unrolling(s, best, &space, &out, &candidates->unroller))
+        if (!as_forward ||
+            !dnl_try_product(s, &p, best->cycles, &space, out, &candidates->unroller))
             dnl_build_convolver(s, best, &out, candidates);
     }
 }

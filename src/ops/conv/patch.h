@@ -17,8 +17,9 @@
 typedef struct dnl_conv_patch {
     dnl_type type;
     bool planar, folded[DNL_AXES];
-    bool paired;   /* an element is 32 bits, with a half for each of two planes */
-    bool seamless; /* one row's outputs run on into the next's, and likewise the planes' */
+    bool trimmed[DNL_AXES]; /* see trim.h */
+    bool paired;            /* an element is 32 bits, with a half for each of two planes */
+    bool seamless;          /* one row's outputs run on into the next's, and likewise the planes' */
     int64_t planes, rows, width, groups; /* of the largest box */
     int64_t channels;                    /* of one fold, with any padding */
 

@@ -33,7 +33,7 @@ typedef struct dnl_conv_problem {
     dnl_dim batch, channel, pixel[DNL_AXES];
     int64_t offset[DNL_MAX_SLOTS]; /* of the views, from the slots */
 
-    bool dynamic_width;
+    bool has_zero_point, dynamic_width;
     dnl_width_rule in_width, out_width;
 } dnl_conv_problem;
 
@@ -45,6 +45,13 @@ static inline int64_t dnl_width_for(dnl_width_rule rule, int64_t length)
 static inline int64_t dnl_conv_taps(const dnl_conv_problem *p)
 {
     return p->axis[DNL_Z].taps * p->axis[DNL_Y].taps * p->axis[DNL_X].taps;
+}
+
+/* Of src and dst together. */
+DNL_COLD static double dnl_image_bytes(const dnl_setup *s, const dnl_conv_problem *p)
+{
+    return (double)dnl_extent_of(&s->operands[p->route.a].tensor).bytes +
+           (double)dnl_extent_of(&s->operands[p->route.dst].tensor).bytes;
 }
 
 /* The sizes of one run. */

@@ -39,8 +39,11 @@ DNL_COLD static dnl_terms dnl_order_terms(const dnl_conv_patch *patch, const dnl
     t.order[count++] = DNL_INPUTS;
     for (int folded = 1; folded >= 0; folded--)
         for (int axis = DNL_X - row_first; axis >= 0; axis--)
-            if (patch->folded[axis] == (folded == 1))
+            if (patch->folded[axis] == (folded == 1) && !patch->trimmed[axis])
                 t.order[count++] = axis;
+    for (int axis = 0; axis < DNL_AXES; axis++)
+        if (patch->trimmed[axis])
+            t.order[count++] = axis;
 
     int64_t steps = 1;
     bool continues = true;
@@ -48,7 +51,8 @@ DNL_COLD static dnl_terms dnl_order_terms(const dnl_conv_patch *patch, const dnl
     t.k_stride = t.patch[t.order[0]];
     for (int i = 0; i < DNL_SUMMED_LOOPS; i++) {
         int loop = t.order[i];
-        bool fits = i == 0 || t.k * t.size[loop] <= LONGEST_TERM;
+        bool fits = i == 0 || (t.k * t.size[loop] <= LONGEST_TERM &&
+                               (loop == DNL_INPUTS || !patch->trimmed[loop]));
         continues = continues && (t.size[loop] == 1 || (t.patch[loop] == t.k * t.k_stride && fits));
         t.k *= continues ? t.size[loop] : 1;
         t.packed[loop] = steps;

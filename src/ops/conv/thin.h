@@ -3,7 +3,7 @@
 #ifndef DNL_OPS_CONV_THIN_H
 #define DNL_OPS_CONV_THIN_H
 
-#include "direct.h"
+#include "direct_plan.h"
 
 typedef struct dnl_thin {
     dnl_convolver base;

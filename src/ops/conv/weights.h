@@ -147,19 +147,27 @@ DNL_COLD static void dnl_store_as_f32(dnl_program *p, dnl_value x, const void *t
                    dnl_lane_widen(p, *(const dnl_type *)type, x));
 }
 
-/* A map of all the weights to f32, with the given strides for the axes, inputs, outputs
- * and groups. */
-DNL_COLD static const dnl_mapper *dnl_build_weight_copy(dnl_setup *s, const dnl_conv_problem *p,
-                                                        const int64_t to[DNL_SUMMED_LOOPS + 2])
+/* From all the weights to a copy with the given strides for the axes, inputs, outputs and groups.
+ */
+DNL_COLD static void dnl_weights_space(const dnl_conv_problem *p,
+                                       const int64_t to[DNL_SUMMED_LOOPS + 2], dnl_space *space)
 {
     const int64_t sizes[] = {p->axis[DNL_Z].taps, p->axis[DNL_Y].taps, p->axis[DNL_X].taps,
                              p->inputs,           p->outputs,          p->groups};
     const int64_t from[] = {p->axis[DNL_Z].tap_stride, p->axis[DNL_Y].tap_stride,
                             p->axis[DNL_X].tap_stride, p->weights_input,
                             p->weights_output,         p->weights_group};
+    space->rank = DNL_COUNT(sizes);
+    for (int i = 0; i < space->rank; i++)
+        space->dim[i] = dnl_copy_dim(sizes[i], from[i], to[i]);
+}
+
+/* A map of them to such a copy, in f32. */
+DNL_COLD static const dnl_mapper *dnl_build_weight_copy(dnl_setup *s, const dnl_conv_problem *p,
+                                               const int64_t to[DNL_SUMMED_LOOPS + 2])
+{
     dnl_space space;
-    for (space.rank = 0; space.rank < DNL_COUNT(sizes); space.rank++)
-        space.dim[space.rank] = dnl_copy_dim(sizes[space.rank], from[space.rank], to[space.rank]);
+    dnl_weights_space(p, to, &space);
     dnl_route route = {DNL_SLOT_A, DNL_SLOT_A, DNL_SLOT_DST, DNL_SLOT_FREE, p->route.b};
     dnl_map_program program = {p->weights_type, dnl_store_as_f32, &p->weights_type};
     return dnl_build_mapper(s, &space, route, program);
