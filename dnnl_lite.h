@@ -17003,55 +17003,71 @@ DNL_COLD static void dnl_build_winograd(dnl_setup *s, dnl_winograd *w, dnl_outpu
  *
  *     sums[tap][input][output] += patch[pixel + tap][input] * diff_dst[pixel][output]
  *
- * with the rows of a box as its terms. The boxes are shared among a few splits, whose number
- * follows the shape alone, and each has sums of its own. Later stages add them up, and move them
- * to diff_weights.
+ * with the rows of a box as its terms. The outputs go in the lanes, unless there are so few that it
+ * is better to swap the factors. The boxes are shared among a few splits, whose number follows the
+ * shape alone, and each has sums of its own. Later stages add them up, and move them to
+ * diff_weights.
  *
  * A bf16 multiply takes two neighbours along the sum. Those are one pixel of two planes, so that
  * any tap is still just an offset, and a plane without a partner has zeros in both factors. */
 #ifndef DNL_OPS_CONV_GRADIENT_H
 #define DNL_OPS_CONV_GRADIENT_H
 
+enum { DNL_GRADIENT_REGIONS = 48 }; /* a call may prefetch all the rows of a box */
+
+/* One box, for one block of inputs and one of outputs. */
+typedef struct dnl_gradient_block {
+    dnl_box box;
+    int64_t input, output, outputs; /* channels within each group */
+    bool new_patch, first, last;    /* of the split */
+    const char *patch, *diff;
+    char *scratch, *sums;
+    dnl_image_rows ahead[2]; /* of the next box's diff_dst and src */
+} dnl_gradient_block;
+
 /* The first member of each method's plan. The problem is the forward one. Its dst is diff_dst, and
  * its weights are not used. */
 typedef struct dnl_gradient dnl_gradient;
 struct dnl_gradient {
     dnl_convolver base;
+    /* What the patch is filled from. Each input is a group, if a patch has only a block of them. */
+    dnl_conv_problem source;
     dnl_terms terms;
-    /* The block's slot for dst has the box of diff_dst. `first` and `last` are of the split. */
-    void (*add_box)(const dnl_gradient *self, dnl_conv_block *block, char *sums, bool first,
-                    bool last);
+    void (*add_box)(const dnl_gradient *self, const dnl_gradient_block *block);
     int sums_slot;
-    int64_t splits;
+    int64_t splits, tasks_a_split;
+    int64_t inputs;        /* in a block */
     int64_t blocks_a_task; /* of output channels, which then share each patch */
     double cycles_a_split; /* beyond those of its boxes */
-    /* The sums are [split][group][k, and one more for the bias][output], or with the groups last if
-     * it is depthwise. */
-    int64_t split_bytes, group_bytes, step_bytes;
+    bool swapped, has_bias;
+    /* Bytes in the sums. A step is along a term's k, and the bias's sums follow the weights'. */
+    int64_t split_bytes, group_bytes, term_bytes, step_bytes, output_bytes, bias_offset;
+    bool src_in_place;  /* the patch then only holds its strides */
     bool diff_in_place; /* or else a box of it starts a worker's scratch */
-    int64_t diff_pixel, diff_row, diff_plane;
-    dnl_mover diff_movers[2];             /* [the second of a pair] */
-    dnl_kernel weights[2][2], bias[2][2]; /* [the last columns of the image][the last channels] */
+    int64_t diff_channel, diff_pixel, diff_row, diff_plane;
+    dnl_mover diff_movers[2];    /* [the second of a pair] */
+    const dnl_pair *lines[2];    /* [for the bias]: the offsets of a box's rows */
+    dnl_kernel kernels[2][2][2]; /* [for the bias][the image's last columns][the last outputs] */
 };
 
 /* ---- Running --------------------------------------------------------------------------------- */
 
 /* Points the block at its box of diff_dst. */
-static void dnl_stage_diff(const dnl_gradient *g, const dnl_frame *frame, bool first,
-                           dnl_conv_block *block)
+static void dnl_stage_diff(const dnl_gradient *g, const char *diff, dnl_gradient_block *block)
 {
     const dnl_conv_problem *p = &g->base.problem;
     const dnl_conv_patch *patch = &g->base.patch;
     const dnl_box *box = &block->box;
-    char *corner =
-        frame->call.slot[p->route.dst] + dnl_box_offset(p, box, block->output, DNL_SLOT_DST);
-    block->slot[DNL_SLOT_DST] = g->diff_in_place ? corner : block->scratch;
-    if (g->base.whole_boxes && (first || box->rows < patch->rows || box->width < patch->width))
+    const char *corner = diff + dnl_box_offset(p, box, block->output, DNL_SLOT_DST);
+    block->diff = g->diff_in_place ? corner : block->scratch;
+    if (g->base.whole_boxes &&
+        (block->first || box->rows < patch->rows || box->width < patch->width))
         memset(block->scratch, 0, (size_t)(patch->planes * g->diff_plane));
     dnl_call call;
     for (int64_t plane = 0; plane < box->planes && !g->diff_in_place; plane++) {
         for (int64_t row = 0; row < box->rows; row++) {
-            call.slot[DNL_SLOT_A] = corner + plane * dnl_plane_dim(p)->stride[DNL_SLOT_DST] +
+            call.slot[DNL_SLOT_A] = (char *)corner +
+                                    plane * dnl_plane_dim(p)->stride[DNL_SLOT_DST] +
                                     row * p->pixel[DNL_Y].stride[DNL_SLOT_DST];
             call.slot[DNL_SLOT_DST] = block->scratch + plane * g->diff_plane + row * g->diff_row;
             dnl_move_row(&g->diff_movers[patch->paired && plane], &call, box->width,
@@ -17060,50 +17076,97 @@ static void dnl_stage_diff(const dnl_gradient *g, const dnl_frame *frame, bool f
     }
 }
 
-/* Adds one plane, or one pair, to the sums of the terms from `term` on. The last term is the bias.
- * With a dynamic width there is one row, and each of its pixels is a term of the kernel's. */
-static void dnl_add_plane(const dnl_gradient *g, const dnl_conv_block *block, int64_t plane,
-                          int64_t term, char *sums, bool first)
+/* Points the block at its part of src, which is box `number`. */
+static void dnl_stage_src(const dnl_gradient *g, const dnl_patch_job *job, int64_t number,
+                          char *scratch, dnl_gradient_block *block)
+{
+    const dnl_conv_patch *patch = &g->base.patch;
+    dnl_box box = dnl_staged_part(&g->base, block->box);
+    char *to = scratch + DNL_CACHE_LINE;
+    if (g->inputs < g->base.problem.inputs) {
+        box.group = block->input;
+        box.groups = dnl_min(g->inputs, g->source.groups - box.group);
+        if (block->first && box.groups < g->inputs) /* nobody reads the sums of the rest */
+            memset(to, 0, (size_t)patch->bytes);
+    }
+    block->patch = !g->src_in_place
+                       ? to
+                       : dnl_image_of_box(job, &box) + box.z * patch->output[DNL_Z] +
+                             box.y * patch->output[DNL_Y] + box.x * patch->output[DNL_X];
+    if (block->first)
+        memset(scratch, 0xFF, sizeof(dnl_held_patch));
+    if (!g->src_in_place)
+        dnl_fill_patch(job, &box, number, (dnl_held_patch *)(void *)scratch, to);
+}
+
+/* Adds a box to the sums of the terms from `term` on. After the last comes the bias. With a dynamic
+ * width there is one row, and each of its pixels is a term of the kernel's. */
+static void dnl_add_terms(const dnl_gradient *g, const dnl_gradient_block *block, int64_t term,
+                          bool first)
 {
     static const uint32_t ones[] = {0x3F800000, 0x3F803F80}; /* one f32, and two bf16 */
     const dnl_convolver *c = &g->base;
     const dnl_box *box = &block->box;
     bool dynamic = c->problem.dynamic_width, last_cols = box->width < c->patch.width && !dynamic;
+    int src = g->swapped ? DNL_SLOT_B : DNL_SLOT_A, diff = g->swapped ? DNL_SLOT_A : DNL_SLOT_B;
+    dnl_region ahead[DNL_GRADIENT_REGIONS];
     dnl_call call;
-    call.count = dynamic ? box->width : box->rows;
-    call.b_step = dynamic ? g->diff_pixel : g->diff_row;
+    call.ahead = ahead;
+    call.count = dynamic ? box->width : box->rows * (c->patch.paired ? 1 : box->planes);
     call.partials = !first;
-    for (; term <= g->terms.count; term++) {
+    for (; term < g->terms.count + (g->has_bias && block->input == 0); term++) {
         bool is_bias = term == g->terms.count;
-        const char *pixels = block->patch + plane * c->patch.plane +
-                             (is_bias ? 0 : dnl_patch_offset(&g->terms, term * g->terms.k));
-        call.rows = is_bias ? 1 : g->terms.k;
-        call.a_step = is_bias ? 0 : c->patch.output[dynamic ? DNL_X : DNL_Y];
+        const char *pixels =
+            block->patch + (is_bias ? 0 : dnl_patch_offset(&g->terms, term * g->terms.k));
+        call.rows = g->swapped ? block->outputs : is_bias ? 1 : g->terms.k;
+        call.pairs = g->lines[is_bias];
         for (int64_t group = 0; group < box->groups; group++) {
-            call.slot[DNL_SLOT_A] = is_bias ? (char *)&ones[c->patch.paired]
-                                            : (char *)pixels + 4 * group * c->problem.inputs;
-            call.slot[DNL_SLOT_B] =
-                block->scratch + plane * g->diff_plane + 4 * group * c->problem.outputs;
-            call.slot[DNL_SLOT_PARTIAL] =
-                sums + group * g->group_bytes + term * g->terms.k * g->step_bytes;
-            dnl_call_kernel(
-                &(is_bias ? g->bias : g->weights)[last_cols][block->outputs < c->outputs], &call);
+            if (c->far_images && !is_bias)
+                dnl_list_rows_ahead(block->ahead, term * box->groups + group,
+                                    g->terms.count * box->groups, ahead, DNL_COUNT(ahead));
+            call.slot[src] = is_bias
+                                 ? (char *)&ones[c->patch.paired]
+                                 : (char *)pixels + group * c->problem.inputs * c->patch.channel;
+            call.slot[diff] = (char *)block->diff + group * c->problem.outputs * g->diff_channel;
+            call.slot[DNL_SLOT_PARTIAL] = block->sums + group * g->group_bytes +
+                                          (is_bias ? g->bias_offset : term * g->term_bytes);
+            dnl_call_kernel(&g->kernels[is_bias][last_cols][block->outputs < c->outputs], &call);
         }
     }
 }
 
-static void dnl_add_box_directly(const dnl_gradient *g, dnl_conv_block *block, char *sums,
-                                 bool first, bool last)
+static void dnl_add_box_directly(const dnl_gradient *g, const dnl_gradient_block *block)
 {
-    (void)last;
-    dnl_add_plane(g, block, 0, 0, sums, first);
+    dnl_add_terms(g, block, 0, block->first);
 }
 
-static inline int64_t dnl_tasks_a_split(const dnl_gradient *g)
+static inline int64_t dnl_input_blocks(const dnl_gradient *g)
+{
+    return g->inputs ? dnl_div_up(g->base.problem.inputs, g->inputs) : 1;
+}
+
+DNL_COLD static int64_t dnl_tasks_a_split(const dnl_gradient *g)
 {
     const dnl_convolver *c = &g->base;
     return dnl_div_up(c->problem.outputs, g->blocks_a_task * c->outputs) *
-           dnl_div_up(c->problem.groups, c->patch.groups);
+           dnl_div_up(c->problem.groups, c->patch.groups) * dnl_input_blocks(g);
+}
+
+/* Has the block prefetch its outputs of box `number`, and the last of a task's blocks its src. */
+static void dnl_look_at_next_box(const dnl_conv_job *job, int64_t number, bool with_src,
+                                 dnl_gradient_block *block)
+{
+    const dnl_conv_problem *p = &job->c->problem;
+    dnl_box box = dnl_locate_box(job, number);
+    dnl_view view = dnl_view_of(p->dst_type, p->pixel[DNL_X].stride[DNL_SLOT_DST],
+                                p->channel.stride[DNL_SLOT_DST]);
+    const char *corner =
+        job->frame->call.slot[p->route.dst] + dnl_box_offset(p, &box, block->output, DNL_SLOT_DST);
+    dnl_image_rows diff = {dnl_region_in(&view, corner, box.width, box.groups * block->outputs),
+                           box.rows, p->pixel[DNL_Y].stride[DNL_SLOT_DST]};
+    block->ahead[0] = diff;
+    if (with_src)
+        block->ahead[1] = dnl_source_rows(job, number);
 }
 
 static void dnl_gradient_task(void *context, int64_t task, int worker)
@@ -17111,30 +17174,35 @@ static void dnl_gradient_task(void *context, int64_t task, int worker)
     const dnl_conv_job *job = (const dnl_conv_job *)context;
     const dnl_convolver *c = job->c;
     const dnl_gradient *g = (const dnl_gradient *)c;
+    dnl_gradient_block block;
     int64_t all = c->problem.outputs, wide = g->blocks_a_task * c->outputs;
-    int64_t first_output = dnl_next_digit(&task, dnl_div_up(all, wide)) * wide;
+    int64_t first_output = dnl_next_digit(&task, dnl_div_up(all, wide)) * wide,
+            end_output = dnl_min(first_output + wide, all);
+    block.input = dnl_next_digit(&task, dnl_input_blocks(g)) * g->inputs;
     int64_t groups = dnl_next_digit(&task, job->group_blocks), split = task;
     int64_t boxes = job->tasks / job->output_blocks / job->group_blocks;
     int64_t first = boxes * split / g->splits, end = boxes * (split + 1) / g->splits;
 
-    char *scratch = job->scratch + worker * dnl_conv_worker_bytes(c),
-         *patch = scratch + DNL_CACHE_LINE;
-    char *sums = job->prepared + split * g->split_bytes + groups * c->patch.groups * g->group_bytes;
-    dnl_conv_block block;
-    block.patch = patch;
-    block.scratch = patch + dnl_round_up(c->patch.bytes, DNL_CACHE_LINE);
+    char *scratch = job->scratch + worker * dnl_conv_worker_bytes(c);
+    char *sums = job->prepared + split * g->split_bytes +
+                 groups * c->patch.groups * g->group_bytes + block.input * g->step_bytes;
+    block.scratch = scratch + DNL_CACHE_LINE + dnl_round_up(c->patch.bytes, DNL_CACHE_LINE);
     for (int64_t box = first; box < end; box++) {
         int64_t number = box * job->group_blocks + groups;
         block.box = dnl_locate_box(job, number);
-        dnl_box staged = dnl_staged_part(c, block.box);
-        block.new_patch = dnl_fill_patch(&job->patches, &staged, number,
-                                         (dnl_held_patch *)(void *)scratch, patch);
-        for (block.output = first_output; block.output < dnl_min(first_output + wide, all);
-             block.output += c->outputs) {
+        block.first = box == first;
+        block.last = box + 1 == end;
+        dnl_stage_src(g, &job->patches, number, scratch, &block);
+        for (block.output = first_output; block.output < end_output; block.output += c->outputs) {
             block.outputs = dnl_min(c->outputs, all - block.output);
-            dnl_stage_diff(g, job->frame, box == first, &block);
-            g->add_box(g, &block, sums + 4 * block.output, box == first, box + 1 == end);
-            block.new_patch = false;
+            block.new_patch = block.output == first_output;
+            block.sums = sums + block.output * g->output_bytes;
+            block.ahead[0].count = block.ahead[1].count = 0;
+            if (c->far_images && box + 1 < boxes)
+                dnl_look_at_next_box(job, number + job->group_blocks,
+                                     block.output + block.outputs == end_output, &block);
+            dnl_stage_diff(g, job->frame->call.slot[c->problem.route.dst], &block);
+            g->add_box(g, &block);
         }
     }
 }
@@ -17145,126 +17213,392 @@ static void dnl_run_gradient(const void *plan, const dnl_frame *frame)
     const dnl_convolver *c = &g->base;
     dnl_conv_job job;
     dnl_start_conv_job(&job, c, frame);
+    job.patches.problem = &g->source;
     job.prepared = frame->call.slot[g->sums_slot];
     if (job.tasks < g->splits * job.output_blocks * job.group_blocks) /* some split has no box */
         memset(job.prepared, 0, (size_t)(g->splits * g->split_bytes));
 
-    dnl_spread_boxes(&job, c->workers, g->splits * dnl_tasks_a_split(g), dnl_gradient_task);
+    dnl_spread(frame, c->workers, g->splits * g->tasks_a_split, dnl_gradient_task, &job);
 }
+
+#endif
+
+/* ================================================================================================
+ * src/ops/conv/gradient_plan.h
+ * ============================================================================================= */
+
+/* Plans and builds the direct gradient of the weights, and what the other methods share with it. */
+#ifndef DNL_OPS_CONV_GRADIENT_PLAN_H
+#define DNL_OPS_CONV_GRADIENT_PLAN_H
 
 /* ---- Planning -------------------------------------------------------------------------------- */
 
 enum { DNL_GRADIENT_WIDTH = 128 }; /* of a box */
 
-/* Lays out the sums, with rows of `channels` for `groups` groups, and a box of diff_dst. */
+DNL_COLD static void dnl_start_gradient(dnl_gradient *g, const dnl_conv_problem *p)
+{
+    g->base.problem = g->source = *p;
+    g->inputs = p->inputs;
+}
+
+/* What both tensors hold of one group, for each pixel of diff_dst. */
+DNL_COLD static double dnl_bytes_a_pixel(const dnl_conv_problem *p)
+{
+    const dnl_axis *y = &p->axis[DNL_Y], *x = &p->axis[DNL_X];
+    return (double)(p->inputs * dnl_type_size(p->src_type)) * (double)y->in / (double)y->out *
+               (double)x->in / (double)x->out +
+           (double)(p->outputs * dnl_type_size(p->dst_type));
+}
+
+/* Whether every window along an axis lies inside src. */
+static inline bool dnl_meets_no_padding(const dnl_axis *axis)
+{
+    return axis->pad == 0 && dnl_patch_extent(axis, false, axis->out) <= axis->in;
+}
+
+/* Gives the patch the strides of src itself. */
+DNL_COLD static void dnl_read_src_in_place(dnl_gradient *g)
+{
+    const dnl_conv_problem *p = &g->base.problem;
+    dnl_conv_patch *patch = &g->base.patch;
+    g->src_in_place = true;
+    for (int i = 0; i < DNL_AXES; i++) {
+        const dnl_axis *axis = &p->axis[i];
+        patch->folded[i] = false;
+        patch->element[i] = axis->src_stride;
+        patch->tap[i] = (axis->taps > 1 ? axis->dilation : 1) * axis->src_stride;
+        patch->output[i] = (axis->out > 1 ? axis->stride : 1) * axis->src_stride;
+    }
+    patch->channel = p->src_channel;
+    patch->plane =
+        dnl_plane_dim(p) == &p->batch ? p->batch.stride[DNL_SLOT_A] : patch->output[DNL_Z];
+    patch->bytes = 0;
+}
+
+/* Makes each tap a term of its own. */
+static inline void dnl_separate_taps(dnl_gradient *g)
+{
+    g->terms.k = g->inputs;
+    g->terms.count = dnl_conv_taps(&g->base.problem);
+}
+
+static inline bool dnl_weights_go_by_input(const dnl_conv_problem *p)
+{
+    return dnl_abs(p->weights_input) > dnl_abs(p->axis[DNL_X].tap_stride);
+}
+
+/* The sums are then [input][tap][output], and dense weights are their plain transpose. */
+static inline bool dnl_sums_go_by_input(const dnl_gradient *g)
+{
+    return !g->swapped && g->terms.k == g->inputs && dnl_weights_go_by_input(&g->base.problem);
+}
+
+/* The bytes in the sums from one tap to the next, along an axis. */
+DNL_COLD static int64_t dnl_tap_bytes(const dnl_gradient *g, int axis)
+{
+    int64_t steps = g->terms.packed[axis];
+    return steps < g->terms.k ? steps * g->step_bytes : steps / g->terms.k * g->term_bytes;
+}
+
+/* Lays out a box of diff_dst, and the sums, with `channels` outputs for each of `groups` groups. */
 DNL_COLD static void dnl_lay_out_gradient(const dnl_setup *s, dnl_gradient *g, int64_t channels,
                                           int64_t groups)
 {
     dnl_convolver *c = &g->base;
+    const dnl_conv_problem *p = &c->problem;
     const dnl_conv_patch *patch = &c->patch;
-    int64_t row = 4 * dnl_round_up(channels, s->backend->lanes);
-    g->step_bytes = row % 1024 ? row : dnl_odd_lines(row);
-    g->group_bytes = (g->terms.k * g->terms.count + 1) * g->step_bytes;
+    int64_t lanes = s->backend->lanes, steps = g->terms.k * dnl_input_blocks(g);
+    int64_t row = 4 * dnl_round_up(g->swapped ? steps : channels, lanes);
+    row = row % 1024 ? row : dnl_odd_lines(row);
+    bool by_input = dnl_sums_go_by_input(g);
+    g->step_bytes = g->swapped ? 4 : by_input ? g->terms.count * row : row;
+    g->term_bytes = g->swapped || by_input ? row : steps * row;
+    g->bias_offset = g->terms.count * (g->swapped ? 1 : steps) * row;
+    g->output_bytes = g->swapped ? g->bias_offset + 4 * lanes : 4;
+    g->group_bytes = g->swapped ? channels * g->output_bytes : g->bias_offset + row;
     g->split_bytes = groups * g->group_bytes;
     g->cycles_a_split = (double)g->split_bytes / 16;
-    g->diff_pixel = 4 * dnl_round_up(patch->groups * c->outputs, s->backend->lanes);
+
+    if (g->diff_in_place) {
+        g->diff_channel = p->channel.stride[DNL_SLOT_DST];
+        g->diff_pixel = p->pixel[DNL_X].stride[DNL_SLOT_DST];
+        g->diff_row = p->pixel[DNL_Y].stride[DNL_SLOT_DST];
+        g->diff_plane = dnl_plane_dim(p)->stride[DNL_SLOT_DST];
+        return;
+    }
+    g->diff_channel = 4;
+    g->diff_pixel = 4 * dnl_round_up(dnl_min(patch->groups, p->groups) * c->outputs, lanes);
     g->diff_row = patch->width * g->diff_pixel;
     g->diff_plane = patch->paired ? 0 : patch->rows * g->diff_row;
     c->scratch_bytes =
         (patch->planes - 1) * g->diff_plane + patch->rows * g->diff_row + DNL_CACHE_LINE;
 }
 
-DNL_COLD static void dnl_plan_direct_gradient(const dnl_setup *s, const dnl_conv_problem *p,
-                                              dnl_gradient *g)
+/* The ways for the direct method to come by src. */
+typedef enum dnl_src_way {
+    DNL_SRC_IN_PATCH,
+    DNL_SRC_IN_PLACE,
+    /* One tap at a time, and many inputs by blocks, or else a patch could hold only a few pixels.
+     */
+    DNL_SRC_BY_TAPS,
+    DNL_SRC_FOLDING_X, /* with few inputs, that gives a tile more rows */
+    DNL_SRC_FOLDING_ALL,
+    DNL_SRC_WAYS
+} dnl_src_way;
+
+/* Chooses the box and the terms. Returns false if the way does not suit. */
+DNL_COLD static bool dnl_size_gradient_box(const dnl_backend *backend, dnl_src_way way,
+                                           dnl_gradient *g)
 {
+    enum { BLOCK = 128, FEW_INPUTS = 16, PIXELS = 2 * DNL_GRADIENT_WIDTH };
+    const dnl_conv_problem *p = &g->base.problem;
+    const dnl_axis *x = &p->axis[DNL_X], *y = &p->axis[DNL_Y];
+    dnl_conv_patch *patch = &g->base.patch;
+    int64_t budget = backend->cpu->l2_bytes / 4;
+    patch->groups = dnl_groups_in_box(p, backend->lanes);
+    patch->channels = patch->groups * p->inputs;
+    if (way == DNL_SRC_BY_TAPS && p->inputs < FEW_INPUTS)
+        return false;
+    if (way == DNL_SRC_BY_TAPS && p->groups == 1 && p->inputs > BLOCK) {
+        patch->groups = patch->channels = g->inputs =
+            dnl_even_block(p->inputs, BLOCK, backend->lanes);
+        g->source.groups = p->inputs;
+        g->source.inputs = 1;
+    }
+    dnl_size_patch(backend->cpu, p, DNL_GRADIENT_WIDTH, 1, patch);
+    if (way >= DNL_SRC_FOLDING_X) {
+        if (p->inputs >= FEW_INPUTS || p->groups > 1)
+            return false;
+        patch->folded[DNL_X] = true;
+        patch->folded[DNL_Y] |= way == DNL_SRC_FOLDING_ALL;
+    }
+    /* A box of diff_dst is read for every tap, so it is kept small, but for a tall halo. */
+    int64_t rows = PIXELS * (patch->folded[DNL_Y] ? 1 : dnl_min(y->dilation, 4)) / patch->width;
+    patch->rows =
+        dnl_even_block(y->out, way == DNL_SRC_IN_PLACE ? rows : dnl_min(patch->rows, rows), 1);
+    dnl_lay_out_patch(patch, p, 1);
+    if (way >= DNL_SRC_FOLDING_X && patch->bytes > budget)
+        return false;
+    if (!patch->paired && patch->rows == y->out && patch->width == x->out && !p->dynamic_width) {
+        patch->planes = dnl_even_block(
+            dnl_most_planes(p), dnl_min(PIXELS / (y->out * x->out), budget / patch->bytes), 1);
+        dnl_lay_out_patch(patch, p, 1);
+    }
+    if (way == DNL_SRC_IN_PLACE) {
+        for (int i = 0; i < DNL_AXES; i++)
+            if (!dnl_meets_no_padding(&p->axis[i]))
+                return false;
+        if (p->src_type != DNL_F32 || p->dynamic_width || p->inputs == 0 ||
+            (g->swapped && p->src_channel != 4))
+            return false;
+        dnl_read_src_in_place(g);
+    }
+    g->terms = dnl_order_terms(patch, p, g->inputs);
+    if (way == DNL_SRC_BY_TAPS)
+        dnl_separate_taps(g);
+    return true;
+}
+
+/* The tile for a box's product of so many steps of a term, and outputs. */
+DNL_COLD static dnl_tile dnl_gradient_tile(const dnl_backend *backend, const dnl_gradient *g,
+                                           int64_t steps, int64_t outputs)
+{
+    const dnl_conv_patch *patch = &g->base.patch;
+    dnl_product product =
+        dnl_product_of(DNL_METHOD_BROADCAST, patch->type, patch->type, g->swapped ? outputs : steps,
+                       g->swapped ? steps : outputs, patch->planes * patch->rows * patch->width);
+    product.most_rows = (int)dnl_rows_in_l1(
+        g->swapped ? g->base.problem.channel.stride[DNL_SLOT_DST] : patch->channel);
+    dnl_tile tile;
+    DNL_CLEAR(tile);
+    backend->tile(backend, &product, &tile);
+    return tile;
+}
+
+/* The two dimensions of a row of diff_dst, as it is staged. */
+DNL_COLD static void dnl_diff_row_dims(const dnl_gradient *g, dnl_dim *pixels, dnl_dim *channels)
+{
+    const dnl_convolver *c = &g->base;
+    const dnl_conv_problem *p = &c->problem;
+    *pixels = dnl_copy_dim(c->patch.width, p->pixel[DNL_X].stride[DNL_SLOT_DST], g->diff_pixel);
+    *channels = dnl_copy_dim(dnl_min(c->patch.groups, p->groups) * c->outputs,
+                             p->channel.stride[DNL_SLOT_DST], 4);
+}
+
+DNL_COLD static double dnl_direct_gradient_cycles(const dnl_backend *backend, const dnl_gradient *g)
+{
+    const double call = 40, line = 2, delivering = 4, straddling = 0.5, crowding = 1.2;
+    const dnl_convolver *c = &g->base;
+    const dnl_conv_problem *p = &c->problem;
+    const dnl_conv_patch *patch = &c->patch;
+    int64_t rows = g->swapped ? p->outputs : g->terms.k,
+            cols = g->swapped ? g->terms.k : p->outputs;
+    int64_t lines = patch->planes * patch->rows, blocks = dnl_div_up(p->outputs, c->outputs);
+    double vectors = (double)dnl_div_up(cols, backend->lanes),
+           row_tiles = (double)dnl_div_up(rows, c->tile.mr);
+    double term = c->tile.cycles + call * (double)blocks + (double)rows * vectors +
+                  line * (double)(lines * dnl_div_up(cols, c->tile.nr)) * row_tiles;
+    if ((g->swapped ? patch->output[DNL_X] : g->diff_pixel) % (4 * backend->lanes))
+        term += straddling * (double)(lines * patch->width) * row_tiles * vectors;
+    if (g->src_in_place && dnl_rows_in_l1(patch->output[DNL_X]) < lines * patch->width / 2)
+        term *= crowding;
+
+    int64_t groups = dnl_min(patch->groups, p->groups);
+    double plane =
+        (double)groups *
+        ((double)g->terms.count * term + dnl_gradient_tile(backend, g, 1, p->outputs).cycles) /
+        (double)patch->planes;
+    dnl_dim pixels, channels;
+    dnl_diff_row_dims(g, &pixels, &channels);
+    if (!g->diff_in_place)
+        plane += (double)(blocks * patch->rows) *
+                 dnl_row_cycles(backend, &pixels, &channels, dnl_type_size(p->dst_type), 4);
+    if (!g->src_in_place)
+        plane += (double)dnl_div_up(blocks, g->blocks_a_task) *
+                 dnl_patch_cycles(backend, patch, &g->source);
+    double sums = (double)(4 * g->terms.k * g->terms.count * c->outputs);
+    if (sums > (double)backend->cpu->l2_bytes / 2)
+        plane += dnl_stream_cycles(backend->cpu, sums) * (double)blocks / (double)patch->planes;
+    /* Otherwise the taps alone are the lanes of the transposition that delivers the sums. */
+
+    double delivery = dnl_sums_go_by_input(g) || !dnl_weights_go_by_input(p)
+                          ? 0
+                          : delivering * (double)(p->groups * p->inputs * p->outputs);
+    return dnl_box_count(patch, &g->source) * plane + delivery;
+}
+
+DNL_COLD static bool dnl_plan_gradient_way(const dnl_setup *s, const dnl_conv_problem *p,
+                                           dnl_src_way way, bool swapped, dnl_gradient *g)
+{
+    enum { SWAPPED_OUTPUTS = 64, COMPACT_PIXEL = 256, OFTEN = 256 };
+    const dnl_backend *backend = s->backend;
     dnl_convolver *c = &g->base;
     dnl_conv_patch *patch = &c->patch;
     DNL_CLEAR(*g);
-    c->problem = *p;
-    c->name = "direct";
+    dnl_start_gradient(g, p);
+    c->name = swapped ? "direct on inputs" : "direct";
     g->add_box = dnl_add_box_directly;
+    g->swapped = swapped;
     dnl_product product = dnl_product_of(DNL_METHOD_BROADCAST, p->src_type, p->dst_type,
                                          DNL_GRADIENT_WIDTH, p->outputs, 2);
-    s->backend->tile(s->backend, &product, &c->tile);
+    backend->tile(backend, &product, &c->tile);
     patch->paired = c->tile.format.group == 2 && dnl_plane_dim(p)->size > 1;
     patch->planes = 1 + patch->paired;
     patch->type = patch->paired ? c->tile.format.a : DNL_F32;
-    patch->groups = dnl_groups_in_box(p, s->backend->lanes);
-    patch->channels = patch->groups * p->inputs;
-    /* A box of diff_dst is read for every tap, so it is kept small. */
-    dnl_size_patch(s->backend->cpu, p, DNL_GRADIENT_WIDTH, 1, patch);
-    patch->rows = dnl_even_block(p->axis[DNL_Y].out,
-                                 dnl_min(patch->rows, 2 * DNL_GRADIENT_WIDTH / patch->width), 1);
-    dnl_lay_out_patch(patch, p, 1);
-    g->terms = dnl_order_terms(patch, p, p->inputs);
+    if ((swapped && (p->outputs > SWAPPED_OUTPUTS || p->inputs == 0)) ||
+        !dnl_size_gradient_box(backend, way, g))
+        return false;
 
-    product = dnl_product_of(DNL_METHOD_BROADCAST, patch->type, patch->type, dnl_max(g->terms.k, 1),
-                             p->outputs, patch->planes * patch->rows * patch->width);
-    s->backend->tile(s->backend, &product, &c->tile);
-    c->outputs = patch->groups > 1 ? p->outputs : dnl_min(p->outputs, c->tile.nr);
-    double multiplies = (double)(patch->groups * dnl_max(g->terms.count, 1)) * c->tile.cycles;
-    int64_t block_bytes = 4 * (g->terms.k * g->terms.count + 1) * c->outputs;
-    g->blocks_a_task = dnl_even_block(dnl_div_up(p->outputs, c->outputs),
-                                      s->backend->cpu->l2_bytes / 2 / block_bytes, 1);
-    c->cycles =
-        dnl_box_count(patch, p) * (multiplies / (double)patch->planes +
-                                   (double)dnl_div_up(p->outputs, g->blocks_a_task * c->outputs) *
-                                       dnl_patch_cycles(s->backend, patch, p));
+    int64_t steps = g->terms.k * g->terms.count;
+    c->tile = dnl_gradient_tile(backend, g, dnl_max(g->terms.k, 1), p->outputs);
+    c->outputs = swapped || dnl_min(patch->groups, p->groups) > 1 ? p->outputs
+                                                                  : dnl_min(p->outputs, c->tile.nr);
+    g->blocks_a_task =
+        dnl_even_block(dnl_div_up(p->outputs, c->outputs),
+                       backend->cpu->l2_bytes / 2 / (4 * (steps + 1) * c->outputs), 1);
+    /* A copy of diff_dst is aligned and compact, which repays it if it is read often enough. */
+    int64_t pixel = p->pixel[DNL_X].stride[DNL_SLOT_DST];
+    g->diff_in_place =
+        p->dst_type == DNL_F32 && !patch->paired &&
+        (swapped || (p->channel.stride[DNL_SLOT_DST] == 4 &&
+                     steps <= (dnl_abs(pixel) <= COMPACT_PIXEL ? OFTEN : OFTEN / 8)));
     dnl_lay_out_gradient(s, g, p->outputs, p->groups);
+    c->cycles = dnl_direct_gradient_cycles(backend, g);
+    return true;
+}
+
+/* `other` is room to work in. */
+DNL_COLD static void dnl_plan_direct_gradient(const dnl_setup *s, const dnl_conv_problem *p,
+                                              dnl_gradient *g, dnl_gradient *other)
+{
+    dnl_plan_gradient_way(s, p, DNL_SRC_IN_PATCH, false, g);
+    for (int i = 1; i < 2 * DNL_SRC_WAYS; i++)
+        if (dnl_plan_gradient_way(s, p, (dnl_src_way)(i / 2), i % 2, other) &&
+            other->base.cycles < g->base.cycles)
+            *g = *other;
+
+    dnl_convolver *c = &g->base;
+    c->far_images = c->patch.planes == 1 && dnl_input_blocks(g) == 1 && p->inputs > 0 &&
+                    dnl_image_bytes(s, p) > (double)s->backend->cpu->l2_bytes;
 }
 
 /* ---- Building -------------------------------------------------------------------------------- */
 
-/* A kernel that adds products over pixels to `c->outputs` columns of sums, in the partial slot. */
-static void dnl_describe_pixel_sum(const dnl_convolver *c, const dnl_program *program,
-                                   dnl_kernel_desc *desc)
+/* A kernel that adds products over pixels to the sums in the partial slot. */
+DNL_COLD static void dnl_describe_pixel_sum(const dnl_tile *tile, int64_t rows, int64_t cols,
+                                            const dnl_program *program, dnl_kernel_desc *desc)
 {
-    dnl_dim inputs = dnl_copy_dim(1, 0, 0), outputs = dnl_copy_dim(c->outputs, 0, 0);
-    dnl_describe_kernel(desc, DNL_METHOD_BROADCAST, &inputs, &outputs, program);
-    dnl_use_tile(desc, &c->tile);
-    desc->b_panel = 4 * (int64_t)c->tile.nr;
+    dnl_dim down = dnl_copy_dim(rows, 0, 0), across = dnl_copy_dim(cols, 0, 0);
+    dnl_describe_kernel(desc, DNL_METHOD_BROADCAST, &down, &across, program);
+    dnl_use_tile(desc, tile);
+    desc->b_panel = 4 * (int64_t)tile->nr;
     desc->row_counts = DNL_ROWS_EXACT;
-    desc->batch = DNL_BATCH_STRIDED;
-    desc->resumes = true;
+    desc->resumes = desc->output_is_near = true;
 }
 
-DNL_COLD static void dnl_build_direct_gradient(dnl_setup *s, dnl_gradient *g)
+DNL_COLD static const dnl_pair *dnl_list_box_lines(dnl_setup *s, const dnl_gradient *g,
+                                                   bool for_bias)
+{
+    const dnl_conv_patch *patch = &g->base.patch;
+    bool dynamic = g->base.problem.dynamic_width;
+    int64_t rows = dynamic ? patch->width : dnl_min(patch->rows, g->base.problem.axis[DNL_Y].out);
+    dnl_pair *pairs = (dnl_pair *)dnl_keep(s, (size_t)(patch->planes * rows) * sizeof *pairs);
+    for (int64_t i = 0; pairs && i < patch->planes * rows; i++) {
+        int64_t src = i / rows * patch->plane + i % rows * patch->output[dynamic ? DNL_X : DNL_Y];
+        int64_t diff =
+            i / rows * g->diff_plane + i % rows * (dynamic ? g->diff_pixel : g->diff_row);
+        src = for_bias ? 0 : src;
+        pairs[i].a = (const void *)(uintptr_t)(g->swapped ? diff : src);
+        pairs[i].b = (const void *)(uintptr_t)(g->swapped ? src : diff);
+    }
+    return pairs;
+}
+
+/* The kernels for the weights, or for the bias, whose src is all ones. */
+DNL_COLD static void dnl_build_direct_gradient(dnl_setup *s, dnl_gradient *g, bool for_bias)
 {
     const dnl_convolver *c = &g->base;
     const dnl_conv_problem *p = &c->problem;
+    int64_t steps = for_bias ? 1 : g->terms.k, step = for_bias ? 0 : g->terms.k_stride,
+            pixel = for_bias ? 0 : c->patch.output[DNL_X];
+    dnl_tile tile = for_bias ? dnl_gradient_tile(s->backend, g, 1, c->outputs) : c->tile;
+    const dnl_layout layouts[2][3] = {
+        {{step, pixel, false}, {g->diff_pixel, 4, !g->diff_in_place}, {g->step_bytes, 4, true}},
+        {{g->diff_channel, g->diff_pixel, false},
+         {pixel, 4, !g->src_in_place && !for_bias},
+         {g->output_bytes, 4, true}}};
     dnl_program program = dnl_raw_store_program(s, DNL_SLOT_PARTIAL);
-    dnl_layout pixels = {g->terms.k_stride, c->patch.output[DNL_X], false}, ones = {0, 0, false};
-    dnl_layout diff = {g->diff_pixel, 4, true}, sums = {g->step_bytes, 4, true};
     dnl_kernel_desc desc;
-    dnl_describe_pixel_sum(c, &program, &desc);
-    desc.layout[DNL_SLOT_B] = diff;
-    desc.layout[DNL_SLOT_PARTIAL] = sums;
-    for (int last = 0; last < 2; last++) {
+    dnl_describe_pixel_sum(&tile, g->swapped ? c->outputs : steps, g->swapped ? steps : c->outputs,
+                           &program, &desc);
+    memcpy(desc.layout, layouts[g->swapped], sizeof layouts[0]);
+    desc.batch = DNL_BATCH_LIST;
+    if (c->far_images && !for_bias)
+        desc.prefetch_rate =
+            1.2 * dnl_bytes_a_pixel(p) / (double)p->outputs / (double)(steps * g->terms.count);
+    g->lines[for_bias] = dnl_list_box_lines(s, g, for_bias);
+    for (int last = 0; last < 2 && steps > 0; last++) {
         int64_t width = last ? p->axis[DNL_X].out % c->patch.width : c->patch.width;
         desc.k = (p->dynamic_width ? !last : width) * desc.format.group;
-        for (int is_bias = 0; is_bias < 2 && desc.k > 0; is_bias++) {
-            desc.rows = is_bias ? 1 : g->terms.k;
-            desc.layout[DNL_SLOT_A] = is_bias ? ones : pixels;
-            dnl_build_full_and_last(s, &desc, p->outputs, (is_bias ? g->bias : g->weights)[last]);
-        }
+        if (desc.k > 0)
+            dnl_build_full_and_last(s, &desc, g->swapped ? steps : p->outputs,
+                                    g->kernels[for_bias][last]);
     }
 }
 
-static void dnl_build_diff_movers(dnl_setup *s, dnl_gradient *g)
+DNL_COLD static void dnl_build_diff_movers(dnl_setup *s, dnl_gradient *g)
 {
     const dnl_convolver *c = &g->base;
     const dnl_conv_problem *p = &c->problem;
-    dnl_row_dim pixels = {
-        dnl_copy_dim(c->patch.width, p->pixel[DNL_X].stride[DNL_SLOT_DST], g->diff_pixel),
-        dnl_block_widths(p->axis[DNL_X].out, c->patch.width, p->dynamic_width)};
-    int64_t block = c->patch.groups * c->outputs;
-    dnl_row_dim channels = {
-        dnl_copy_dim(block, p->channel.stride[DNL_SLOT_DST], 4),
-        dnl_block_widths(c->patch.groups > 1 ? p->groups * p->outputs : p->outputs, block, false)};
+    dnl_row_dim pixels, channels;
+    dnl_diff_row_dims(g, &pixels.dim, &channels.dim);
+    pixels.widths = dnl_block_widths(p->axis[DNL_X].out, c->patch.width, p->dynamic_width);
+    channels.widths = dnl_block_widths((c->patch.groups > 1 ? p->groups : 1) * p->outputs,
+                                       channels.dim.size, false);
     dnl_build_patch_movers(s, &c->patch, p->dst_type, &pixels, &channels, g->diff_movers);
 }
 
-static void dnl_add_other_splits(dnl_program *p, dnl_value sum, const void *gradient)
+DNL_COLD static void dnl_add_other_splits(dnl_program *p, dnl_value sum, const void *gradient)
 {
     const dnl_gradient *g = (const dnl_gradient *)gradient;
     for (int64_t split = 1; split < g->splits; split++) {
@@ -17278,16 +17612,20 @@ static void dnl_add_other_splits(dnl_program *p, dnl_value sum, const void *grad
 DNL_COLD static void dnl_share_gradient(dnl_gradient *g)
 {
     enum { TASKS = 16 };
-    const double shortest_split = 30000, work_to_overhead = 24;
+    const double shortest_split = 30000;
     const dnl_convolver *c = &g->base;
-    double least = dnl_larger(shortest_split, work_to_overhead * g->cycles_a_split);
-    int64_t groups = dnl_div_up(c->problem.groups, c->patch.groups);
+
+    int64_t groups = dnl_div_up(g->source.groups, c->patch.groups);
     int64_t blocks = dnl_div_up(c->problem.outputs, c->outputs);
-    double boxes = dnl_box_count(&c->patch, &c->problem) / (double)(c->patch.planes * groups);
-    g->splits = 1;
-    while (blocks * groups * g->splits < TASKS && (double)g->splits < boxes &&
-           c->cycles >= 2 * (double)g->splits * least)
-        g->splits *= 2;
+    double boxes = dnl_box_count(&c->patch, &g->source) / (double)(c->patch.planes * groups);
+    for (g->splits = 1; blocks * groups * g->splits < TASKS && (double)g->splits < boxes;
+         g->splits *= 2) {
+        double work_to_overhead =
+            blocks * groups * g->splits > 1 ? 24 : 6; /* a second task is worth most */
+        if (c->cycles < 2 * (double)g->splits *
+                            dnl_larger(shortest_split, work_to_overhead * g->cycles_a_split))
+            break;
+    }
     while (g->blocks_a_task > 1 && g->splits * dnl_tasks_a_split(g) % c->workers != 0 &&
            g->splits * dnl_tasks_a_split(g) < (int64_t)2 * DNL_TASKS_A_WORKER * c->workers)
         g->blocks_a_task = dnl_even_block(blocks, g->blocks_a_task - 1, 1);
@@ -17299,10 +17637,12 @@ DNL_COLD static void dnl_add_gradient_stages(dnl_setup *s, dnl_gradient *g)
 {
     dnl_convolver *c = &g->base;
     dnl_share_gradient(g);
+    g->tasks_a_split = dnl_tasks_a_split(g);
     g->sums_slot = dnl_add_intermediate(s, g->splits * g->split_bytes, false);
     if (!g->diff_in_place)
         dnl_build_diff_movers(s, g);
-    dnl_build_patch(s, &c->patch, &c->problem, c->whole_boxes);
+    if (!g->src_in_place)
+        dnl_build_patch(s, &c->patch, &g->source, c->whole_boxes);
     dnl_add_stage(s, dnl_run_gradient, g, DNL_NO_SLOT, c->workers * dnl_conv_worker_bytes(c));
 
     dnl_space all;
@@ -17320,7 +17660,7 @@ DNL_COLD static void dnl_report_gradient(dnl_info *info, const dnl_gradient *g)
     info->mr = c->tile.mr;
     info->nr = c->tile.nr;
     info->mc = g->terms.k;
-    info->nc = c->patch.groups * c->outputs;
+    info->nc = dnl_min(c->patch.groups, c->problem.groups) * c->outputs;
     info->kc = c->patch.planes * c->patch.rows * c->patch.width;
     info->splits = (int)g->splits;
     info->tasks = g->splits * dnl_tasks_a_split(g);
@@ -17334,108 +17674,198 @@ DNL_COLD static void dnl_report_gradient(dnl_info *info, const dnl_gradient *g)
 
 /* The gradient of a depthwise convolution's weights. As in its forward pass the kernel is a lane
  * program, with channels in the lanes. It takes a piece of a row at a time, and keeps the sums of
- * as many taps in registers as will fit. */
+ * as many taps in registers as will fit.
+ *
+ * A channels-last src is read in place. The pieces at the ends of a row then have kernels of their
+ * own, and each row of taps has a slot, which may point at a row of zeros instead. */
 #ifndef DNL_OPS_CONV_GRADIENT_DEPTHWISE_H
 #define DNL_OPS_CONV_GRADIENT_DEPTHWISE_H
 
+/* A row is cut into equal pieces, but for the last. With a dynamic width that is a single pixel,
+ * and is repeated. */
+enum { DNL_FIRST_PIECE, DNL_INNER_PIECE, DNL_LAST_PIECE, DNL_PIECE_KINDS };
+
 typedef struct dnl_depthwise_gradient {
     dnl_gradient base;
-    int taps_a_call;     /* whole rows of them, or one */
-    dnl_mover pieces[2]; /* [the last channels] */
+    int taps_a_call, taps_a_row; /* a call takes whole rows of them, or just one */
+    int64_t piece, last_piece;   /* widths */
+    const char *zeros;
+    dnl_kernel kernels[DNL_PIECE_KINDS][2]; /* [the last channels] */
 } dnl_depthwise_gradient;
 
+/* Adds one row of a box. The call has a slot for each row of taps, and those in `blank` stay. */
+static void dnl_add_pieces(const dnl_depthwise_gradient *d, const dnl_box *box, int slots,
+                           unsigned blank, dnl_call *call)
+{
+    const dnl_convolver *c = &d->base.base;
+    int64_t end = box->x + box->width;
+    int64_t inner_end = c->problem.dynamic_width ? end : c->problem.axis[DNL_X].out - d->last_piece;
+    for (int64_t x = box->x; x < end;) {
+        int kind = x + d->piece > inner_end         ? DNL_LAST_PIECE
+                   : x == 0 && d->base.src_in_place ? DNL_FIRST_PIECE
+                                                    : DNL_INNER_PIECE;
+        int64_t width = kind == DNL_LAST_PIECE ? d->last_piece : d->piece;
+        dnl_call_kernel(&d->kernels[kind][box->groups < c->patch.groups], call);
+        x += width;
+        width = x < end ? width : 0;
+        call->slot[DNL_SLOT_B] += width * d->base.diff_pixel;
+        for (int i = 0; i < slots; i++)
+            call->slot[DNL_SLOT_FREE + i] += blank >> i & 1 ? 0 : width * c->patch.output[DNL_X];
+    }
+}
+
 /* Every call sums diff_dst for the bias too, but only the first keeps that. */
-static void dnl_add_depthwise_box(const dnl_gradient *g, dnl_conv_block *block, char *sums,
-                                  bool first, bool last)
+static void dnl_add_depthwise_box(const dnl_gradient *g, const dnl_gradient_block *block)
 {
     const dnl_depthwise_gradient *d = (const dnl_depthwise_gradient *)g;
     const dnl_conv_patch *patch = &g->base.patch;
-    int64_t taps = dnl_conv_taps(&g->base.problem);
+    const dnl_axis *y = &g->base.problem.axis[DNL_Y], *x = &g->base.problem.axis[DNL_X];
+    int64_t taps = dnl_conv_taps(&g->base.problem), pad = g->src_in_place ? y->pad : 0;
+    int slots = d->taps_a_call / d->taps_a_row;
     char *unwanted = block->scratch + g->base.scratch_bytes - 4 * patch->channels;
     dnl_call call;
     call.rows = 1;
-    (void)last;
-    for (int64_t tap = 0; first && tap <= taps; tap++)
-        memset(sums + tap * g->step_bytes, 0, (size_t)(4 * patch->channels));
+    for (int64_t tap = 0; block->first && tap <= taps; tap++)
+        memset(block->sums + tap * g->step_bytes, 0, (size_t)(4 * patch->channels));
     for (int64_t tap = 0; tap < taps; tap += d->taps_a_call) {
-        const char *pixels = block->patch + dnl_patch_offset(&g->terms, tap);
-        call.slot[DNL_SLOT_DST] = sums + tap * g->step_bytes;
-        call.slot[DNL_SLOT_PARTIAL] = tap == 0 ? sums + taps * g->step_bytes : unwanted;
+        int64_t offsets[DNL_MAX_ROW_TAPS], tops[DNL_MAX_ROW_TAPS];
+        for (int i = 0; i < slots; i++) {
+            int64_t first = tap + (int64_t)i * d->taps_a_row;
+            offsets[i] = dnl_patch_offset(&g->terms, first) - pad * y->src_stride;
+            tops[i] = first / x->taps % y->taps * y->dilation - pad;
+        }
+        call.slot[DNL_SLOT_DST] = block->sums + tap * g->step_bytes;
+        call.slot[DNL_SLOT_PARTIAL] = tap == 0 ? block->sums + g->bias_offset : unwanted;
         for (int64_t row = 0; row < block->box.rows; row++) {
-            call.slot[DNL_SLOT_A] = (char *)pixels + row * patch->output[DNL_Y];
-            call.slot[DNL_SLOT_B] = block->slot[DNL_SLOT_DST] + row * g->diff_row;
-            dnl_run_in_pieces(&d->pieces[block->box.groups < patch->groups], &call,
-                              block->box.width);
+            unsigned blank = 0;
+            for (int i = 0; i < slots; i++) {
+                int64_t at = tops[i] + (block->box.y + row) * y->stride;
+                bool outside = g->src_in_place && (at < 0 || at >= y->in);
+                blank |= (unsigned)outside << i;
+                call.slot[DNL_SLOT_FREE + i] =
+                    (char *)(outside ? d->zeros
+                                     : block->patch + (offsets[i] + row * patch->output[DNL_Y]));
+            }
+            call.slot[DNL_SLOT_B] = (char *)block->diff + row * g->diff_row;
+            dnl_add_pieces(d, &block->box, slots, blank, &call);
         }
     }
+}
+
+/* The bytes of src that a piece spans. */
+static inline double dnl_piece_span(const dnl_depthwise_gradient *d)
+{
+    const dnl_axis *x = &d->base.base.problem.axis[DNL_X];
+    return (double)(dnl_patch_extent(x, false, d->piece) + x->pad) * (double)x->src_stride +
+           (double)(4 * d->base.base.patch.channels);
+}
+
+/* Only the pieces at the ends of a row may meet padding, and the row of zeros must be short. */
+DNL_COLD static bool dnl_gradient_reads_in_place(const dnl_cpu *cpu,
+                                                 const dnl_depthwise_gradient *d)
+{
+    const dnl_conv_problem *p = &d->base.base.problem;
+    const dnl_axis *x = &p->axis[DNL_X];
+    int64_t inner = x->out - d->last_piece;
+    return p->src_channel == dnl_type_size(p->src_type) && !dnl_is_fp8(p->src_type) &&
+           !p->dynamic_width && d->taps_a_row == x->taps && x->src_stride > 0 &&
+           dnl_meets_no_padding(&p->axis[DNL_Z]) &&
+           (inner == 0 || (x->pad <= d->piece * x->stride &&
+                           dnl_patch_extent(x, false, inner) - x->pad <= x->in)) &&
+           dnl_piece_span(d) <= (double)cpu->l2_bytes / 2;
 }
 
 DNL_COLD static void dnl_plan_depthwise_gradient(const dnl_setup *s, const dnl_conv_problem *p,
                                                  dnl_depthwise_gradient *d)
 {
+    enum { WIDEST_PIECE = 32, LARGE_PLANE = 128 };
+    const double transposition = 5.5;
     dnl_gradient *g = &d->base;
     dnl_convolver *c = &g->base;
     dnl_conv_patch *patch = &c->patch;
-    int64_t lanes = s->backend->lanes, taps = dnl_conv_taps(p), row = p->axis[DNL_X].taps;
+    const dnl_axis *x = &p->axis[DNL_X];
+    int64_t lanes = s->backend->lanes, taps = dnl_conv_taps(p), row = x->taps;
     DNL_CLEAR(*d);
-    c->problem = *p;
+    dnl_start_gradient(g, p);
     c->name = "depthwise";
     g->blocks_a_task = c->outputs = c->tile.mr = 1;
     c->tile.nr = (int)lanes;
     g->add_box = dnl_add_depthwise_box;
     patch->type = DNL_F32;
-    patch->groups = dnl_even_block(p->groups, 8 * lanes, lanes);
+    /* From memory, whole pixels and short pieces read a channels-last image most nearly in order.
+     */
+    bool channels_last = p->src_channel == dnl_type_size(p->src_type),
+         streams = channels_last && dnl_waits_for_memory(p, (int)lanes);
+    int64_t vectors = streams                                                    ? 32
+                      : channels_last || p->axis[DNL_Y].in * x->in < LARGE_PLANE ? 8
+                                                                                 : 4;
+    patch->groups = dnl_even_block(p->groups, vectors * lanes, lanes);
     patch->channels = dnl_round_up(patch->groups, lanes);
     dnl_size_patch(s->backend->cpu, p, DNL_GRADIENT_WIDTH, 1, patch);
     g->terms = dnl_order_terms(patch, p, p->inputs);
-    c->cycles = dnl_box_count(patch, p) *
-                (double)(patch->rows * patch->width * (taps + 6) * patch->channels) / (double)lanes;
 
     /* Beside the sums there are the bias's, an input, and a row's worth of diff_dst. */
     int64_t room = dnl_min(s->backend->live_values - 2 - row, DNL_MAX_ROW_TAPS);
-    d->taps_a_call =
-        g->terms.packed[DNL_X] != 1 || row > room ? 1 : (int)(taps <= room ? taps : row);
+    d->taps_a_row = g->terms.packed[DNL_X] != 1 || row > room ? 1 : (int)row;
+    d->taps_a_call = d->taps_a_row == row && taps <= room ? (int)taps : d->taps_a_row;
+    int64_t steps = d->taps_a_call * (p->src_type == DNL_F32 ? 2 : 4) + 6;
+    d->piece = dnl_even_block(
+        patch->width, dnl_min(streams ? WIDEST_PIECE / 4 : WIDEST_PIECE, DNL_MAX_STEPS / steps - 2),
+        1);
+    d->last_piece = p->dynamic_width ? 1 : (x->out - 1) % d->piece + 1;
+    patch->width = dnl_min(dnl_round_up(patch->width, d->piece), x->out);
+    dnl_lay_out_patch(patch, p, 1);
+    if (dnl_gradient_reads_in_place(s->backend->cpu, d)) {
+        dnl_read_src_in_place(g);
+        patch->rows = dnl_even_block(p->axis[DNL_Y].out, 32, 1);
+    }
+    g->terms = dnl_order_terms(patch, p, p->inputs);
+    dnl_separate_taps(g);
+    double vector = (double)(taps + 6) + (channels_last ? 0 : 2 * transposition);
+    c->cycles = dnl_box_count(patch, p) * (double)(patch->rows * patch->width * patch->channels) /
+                (double)lanes * vector;
 
-    dnl_lay_out_gradient(
-        s, g, dnl_round_up(p->groups, patch->groups) + patch->channels - patch->groups, 1);
-    g->group_bytes = 4;
     g->diff_in_place =
         p->channel.stride[DNL_SLOT_DST] == dnl_type_size(p->dst_type) && !dnl_is_fp8(p->dst_type);
-    if (g->diff_in_place) {
-        g->diff_pixel = p->pixel[DNL_X].stride[DNL_SLOT_DST];
-        g->diff_row = p->pixel[DNL_Y].stride[DNL_SLOT_DST];
-        c->scratch_bytes = 0;
-    }
+    dnl_lay_out_gradient(
+        s, g, dnl_round_up(p->groups, patch->groups) + patch->channels - patch->groups, 1);
+    g->step_bytes = g->term_bytes;
+    g->group_bytes = 4;
     c->scratch_bytes += 4 * patch->channels;
 }
 
-/* Goes through the inputs from left to right. Neighbouring pixels share those that they have in
- * common, if the taps lie side by side. */
+/* Goes through the inputs of the pixels from `start` on, from left to right. Neighbouring pixels
+ * share those that they have in common, if the taps lie side by side. */
 DNL_COLD static void dnl_write_gradient_piece(dnl_program *p, const dnl_depthwise_gradient *d,
-                                              dnl_type type, int64_t width)
+                                              const dnl_type types[2], int64_t start, int64_t width)
 {
     const dnl_gradient *g = &d->base;
     const dnl_conv_patch *patch = &g->base.patch;
-    int taps = d->taps_a_call, row = (int)dnl_min(taps, g->base.problem.axis[DNL_X].taps);
+    const dnl_axis *axis = &g->base.problem.axis[DNL_X];
+    int taps = d->taps_a_call, row = d->taps_a_row;
     bool shares = patch->tap[DNL_X] == patch->element[DNL_X] && !patch->folded[DNL_X];
-    int64_t stride = shares ? dnl_min(g->base.problem.axis[DNL_X].stride, row) : row;
+    int64_t stride = shares ? dnl_min(axis->stride, row) : row,
+            pad = g->src_in_place ? axis->pad : 0;
     dnl_series weights = {DNL_SLOT_DST, 0, g->step_bytes}, bias = {DNL_SLOT_PARTIAL, 0, 0};
     dnl_value sums[DNL_MAX_ROW_TAPS], diffs[DNL_MAX_ROW_TAPS], total = dnl_load_item(p, bias, 0);
     for (int tap = 0; tap < taps; tap++)
         sums[tap] = dnl_load_item(p, weights, tap);
 
     for (int64_t column = 0; column < (width - 1) * stride + row; column++) {
-        int64_t newest = dnl_min(column / stride, width - 1);
-        if (column == newest * stride) {
-            dnl_place place = {DNL_SLOT_B, type, newest * g->diff_pixel};
-            diffs[newest % row] = dnl_lane_widen(p, type, dnl_lane_load(p, place));
+        int64_t newest = dnl_min(column / stride, width - 1), tap = column - newest * stride;
+        if (tap == 0) {
+            dnl_place place = {DNL_SLOT_B, types[1], newest * g->diff_pixel};
+            diffs[newest % row] = dnl_lane_widen(p, types[1], dnl_lane_load(p, place));
             total = dnl_lane_add(p, total, diffs[newest % row]);
         }
+        int64_t at = (start + newest) * axis->stride + tap * axis->dilation - pad;
         for (int first = 0; first < taps; first += row) {
-            dnl_series inputs = {DNL_SLOT_A,
-                                 newest * patch->output[DNL_X] + dnl_patch_offset(&g->terms, first),
-                                 patch->tap[DNL_X]};
-            dnl_value input = dnl_load_item(p, inputs, (int)(column - newest * stride));
+            dnl_place place = {DNL_SLOT_FREE + first / row, types[0],
+                               newest * patch->output[DNL_X] + tap * patch->tap[DNL_X] -
+                                   pad * axis->src_stride};
+            dnl_value input = g->src_in_place && (at < 0 || at >= axis->in)
+                                  ? dnl_lane_float(p, 0)
+                                  : dnl_lane_widen(p, types[0], dnl_lane_load(p, place));
             for (int64_t x = newest; x >= 0 && column - x * stride < row; x--) {
                 dnl_value *sum = &sums[first + column - x * stride];
                 *sum = dnl_lane_fma(p, diffs[x % row], input, *sum);
@@ -17449,36 +17879,37 @@ DNL_COLD static void dnl_write_gradient_piece(dnl_program *p, const dnl_depthwis
 
 DNL_COLD static void dnl_build_depthwise_gradient(dnl_setup *s, dnl_depthwise_gradient *d)
 {
-    enum { WIDEST = 32 };
     const dnl_gradient *g = &d->base;
     const dnl_conv_problem *p = &g->base.problem;
-    const dnl_conv_patch *patch = &g->base.patch;
-    dnl_type type = g->diff_in_place ? p->dst_type : DNL_F32;
-    int64_t widest = dnl_min(WIDEST, DNL_MAX_STEPS / 2 / (d->taps_a_call + 3));
-    int64_t piece = dnl_even_block(patch->width, widest, 1);
-    dnl_mover *pieces = d->pieces;
-    pieces->widths = dnl_block_widths(patch->width, piece, p->dynamic_width);
-    dnl_expect_width(&pieces->widths, p->axis[DNL_X].out % patch->width % piece);
-    pieces->slots = DNL_SLOT_PARTIAL;
-    pieces->cols = dnl_copy_dim(0, patch->output[DNL_X], 0);
-    pieces->cols.stride[DNL_SLOT_B] = g->diff_pixel;
-    pieces[1] = pieces[0];
+    const dnl_axis *x = &p->axis[DNL_X];
+    const dnl_type types[] = {g->src_in_place ? p->src_type : DNL_F32,
+                              g->diff_in_place ? p->dst_type : DNL_F32};
+    if (g->src_in_place && !dnl_meets_no_padding(&p->axis[DNL_Y])) {
 
-    for (int i = 0; i < pieces->widths.count; i++) {
+        const char *zeros = (const char *)dnl_keep(s, (size_t)dnl_piece_span(d));
+        d->zeros = zeros ? zeros + x->pad * x->src_stride : NULL;
+    }
+    dnl_dim row = dnl_copy_dim(1, 0, 0), channels = dnl_copy_dim(g->base.patch.groups, 0, 4);
+    channels.stride[DNL_SLOT_B] = dnl_type_size(types[1]);
+    channels.stride[DNL_SLOT_PARTIAL] = 4;
+    int64_t last = x->out - d->last_piece, first_inner = g->src_in_place ? d->piece : 0;
+    for (int kind = 0; kind < DNL_PIECE_KINDS; kind++) {
+        int64_t start = kind == DNL_LAST_PIECE ? last : kind == DNL_INNER_PIECE ? first_inner : 0;
+        if (kind == DNL_FIRST_PIECE ? !g->src_in_place || last == 0
+                                    : kind == DNL_INNER_PIECE && start >= last && !p->dynamic_width)
+            continue;
         dnl_program program = dnl_new_program(s);
-        dnl_write_gradient_piece(&program, d, type, pieces->widths.width[i]);
-        dnl_dim row = dnl_copy_dim(1, 0, 0), channels = dnl_copy_dim(patch->groups, 4, 4);
-        channels.stride[DNL_SLOT_B] = dnl_type_size(type);
-        channels.stride[DNL_SLOT_PARTIAL] = 4;
+        dnl_write_gradient_piece(&program, d, types, start,
+                                 kind == DNL_LAST_PIECE ? d->last_piece : d->piece);
         dnl_kernel_desc desc;
         dnl_describe_kernel(&desc, DNL_METHOD_MAP, &row, &channels, &program);
         desc.row_counts = DNL_ROWS_EXACT;
-        desc.layout[DNL_SLOT_A].padded = desc.layout[DNL_SLOT_DST].padded =
-            desc.layout[DNL_SLOT_PARTIAL].padded = true;
-        s->backend->build(s->backend, &desc, &pieces[0].kernels[i]);
-        desc.cols = p->groups % patch->groups;
-        if (desc.cols > 0)
-            s->backend->build(s->backend, &desc, &pieces[1].kernels[i]);
+        desc.layout[DNL_SLOT_DST].padded = desc.layout[DNL_SLOT_PARTIAL].padded = true;
+        for (int slot = DNL_SLOT_FREE; slot < DNL_MAX_SLOTS; slot++) {
+            desc.layout[slot].col = dnl_type_size(types[0]);
+            desc.layout[slot].padded = !g->src_in_place;
+        }
+        dnl_build_full_and_last(s, &desc, p->groups, d->kernels[kind]);
     }
 }
 
@@ -17553,7 +17984,8 @@ static bool dnl_is_balanced(const dnl_gradient_factor *f, const char *pixels, in
 
 /* Transforms a box, unless it fails the guard. */
 static bool dnl_transform_factor(const dnl_winograd_gradient *w, const dnl_gradient_factor *f,
-                                 const dnl_conv_block *block, const char *pixels, int64_t channels)
+                                 const dnl_gradient_block *block, const char *pixels,
+                                 int64_t channels)
 {
     const dnl_spreading *layout = &f->layout;
     int64_t tile_rows = dnl_div_up(block->box.rows, w->y.outputs);
@@ -17568,7 +18000,7 @@ static bool dnl_transform_factor(const dnl_winograd_gradient *w, const dnl_gradi
     return true;
 }
 
-static void dnl_multiply_tiles(const dnl_winograd_gradient *w, const dnl_conv_block *block,
+static void dnl_multiply_tiles(const dnl_winograd_gradient *w, const dnl_gradient_block *block,
                                char *products, bool first)
 {
     dnl_call call;
@@ -17585,16 +18017,16 @@ static void dnl_multiply_tiles(const dnl_winograd_gradient *w, const dnl_conv_bl
     }
 }
 
-static void dnl_add_winograd_box(const dnl_gradient *g, dnl_conv_block *block, char *sums,
-                                 bool first, bool last)
+static void dnl_add_winograd_box(const dnl_gradient *g, const dnl_gradient_block *block)
 {
     const dnl_winograd_gradient *w = (const dnl_winograd_gradient *)g;
     dnl_gradient_state *state = (dnl_gradient_state *)(void *)(block->scratch + w->state);
     int64_t index = block->output / g->base.outputs % g->blocks_a_task;
     char *products = block->scratch + w->products + index * w->points * w->product_plane;
-    for (int64_t step = 0; first && step <= g->terms.k * g->terms.count; step++)
-        memset(sums + step * g->step_bytes, 0, (size_t)(4 * block->outputs));
-    if (first)
+    int64_t row = dnl_min(g->step_bytes, g->term_bytes);
+    for (int64_t at = 0; block->first && at <= g->bias_offset; at += row)
+        memset(block->sums + at, 0, (size_t)(4 * block->outputs));
+    if (block->first)
         state->has_products[index] = false;
     if (block->new_patch)
         state->has_inputs =
@@ -17605,14 +18037,13 @@ static void dnl_add_winograd_box(const dnl_gradient *g, dnl_conv_block *block, c
         dnl_multiply_tiles(w, block, products, !state->has_products[index]);
         state->has_products[index] = true;
     }
-    for (int64_t plane = 0; plane < block->box.planes; plane++)
-        dnl_add_plane(g, block, plane, safe ? g->terms.count : 0, sums, false);
+    dnl_add_terms(g, block, safe ? g->terms.count : 0, false);
 
-    if (last && state->has_products[index]) {
+    if (block->last && state->has_products[index]) {
         dnl_call call;
         call.rows = w->inputs.layout.channels;
         call.slot[DNL_SLOT_A] = products;
-        call.slot[DNL_SLOT_DST] = sums;
+        call.slot[DNL_SLOT_DST] = block->sums;
         dnl_call_kernel(&w->to_taps[block->outputs < g->base.outputs], &call);
     }
 }
@@ -17693,13 +18124,15 @@ DNL_COLD static bool dnl_plan_winograd_gradient(const dnl_setup *s, const dnl_co
         !dnl_taps_are_alike(&p->axis[DNL_Y]) || !dnl_taps_are_alike(&p->axis[DNL_X]))
         return false;
     DNL_CLEAR(*w);
-    c->problem = *p;
+    dnl_start_gradient(g, p);
     if (!dnl_choose_points(s, c, dnl_plan_gradient_tiles))
         return false;
     c->name = dnl_winograd_name(&w->y, &w->x);
     c->whole_boxes = true;
     g->add_box = dnl_add_winograd_box;
     g->terms = dnl_order_terms(&c->patch, p, p->inputs);
+    if (dnl_patch_folds(&c->patch, p) == 1)
+        dnl_separate_taps(g);
     double concluding = g->cycles_a_split;
     dnl_lay_out_gradient(s, g, p->outputs, p->groups);
     g->cycles_a_split += concluding / 2; /* unlike the adding of the splits, the workers share it */
@@ -17765,8 +18198,8 @@ DNL_COLD static void dnl_build_winograd_gradient(dnl_setup *s, dnl_winograd_grad
     dnl_layout a = {4, w->inputs.layout.tile, false}, b = {w->diffs.layout.tile, 4, true},
                products = {g->diff_pixel, 4, true};
     dnl_kernel_desc desc;
-    dnl_describe_pixel_sum(c, &program, &desc);
-    desc.rows = depth;
+    dnl_describe_pixel_sum(&c->tile, depth, c->outputs, &program, &desc);
+    desc.batch = DNL_BATCH_STRIDED;
     desc.k = w->tile_cols;
     desc.layout[DNL_SLOT_A] = a;
     desc.layout[DNL_SLOT_B] = b;
@@ -17775,14 +18208,14 @@ DNL_COLD static void dnl_build_winograd_gradient(dnl_setup *s, dnl_winograd_grad
 
     program = dnl_new_program(s);
     dnl_series planes = {DNL_SLOT_A, 0, w->product_plane},
-               taps = {DNL_SLOT_DST, 0, g->terms.packed[DNL_X] * g->step_bytes};
-    dnl_add_to_taps(&program, &w->y, &w->x, planes, taps, g->terms.packed[DNL_Y] * g->step_bytes);
+               taps = {DNL_SLOT_DST, 0, dnl_tap_bytes(g, DNL_X)};
+    dnl_add_to_taps(&program, &w->y, &w->x, planes, taps, dnl_tap_bytes(g, DNL_Y));
     dnl_dim rows = dnl_copy_dim(depth, g->diff_pixel, g->step_bytes),
             cols = dnl_copy_dim(c->outputs, 4, 4);
     dnl_describe_kernel(&desc, DNL_METHOD_MAP, &rows, &cols, &program);
     desc.row_counts = DNL_ROWS_EXACT;
     dnl_build_full_and_last(s, &desc, c->problem.outputs, w->to_taps);
-    dnl_build_direct_gradient(s, g);
+    dnl_build_direct_gradient(s, g, false);
 }
 
 #endif
@@ -18618,7 +19051,7 @@ DNL_COLD static void dnl_add_conv(dnl_setup *s, const dnl_conv_layer *layer, boo
 #define DNL_OPS_CONV_WEIGHTS_PASS_H
 
 typedef struct dnl_gradient_candidates {
-    dnl_gradient direct;
+    dnl_gradient direct, other;
     dnl_depthwise_gradient depthwise;
     dnl_winograd_gradient winograd;
     dnl_unroller unrollers[2];
@@ -18633,26 +19066,26 @@ DNL_COLD static const dnl_convolver *dnl_choose_gradient(const dnl_setup *s,
         return &c->depthwise.base.base;
     }
     const dnl_convolver *winograd = &c->winograd.base.base;
-    dnl_plan_direct_gradient(s, p, &c->direct);
+    dnl_plan_direct_gradient(s, p, &c->direct, &c->other);
     direct = direct || !dnl_plan_winograd_gradient(s, p, &c->winograd) ||
              winograd->cycles > c->direct.base.cycles;
     return direct ? &c->direct.base : winograd;
 }
 
 /* Adds the stages that make a gradient's sums. */
-DNL_COLD static const dnl_gradient *dnl_add_gradient(dnl_setup *s, const dnl_convolver *best,
-                                                     const dnl_gradient_candidates *c)
+DNL_COLD static dnl_gradient *dnl_add_gradient(dnl_setup *s, const dnl_convolver *best,
+                                               const dnl_gradient_candidates *c)
 {
     void *kept = NULL;
     if (best == &c->depthwise.base.base && (kept = dnl_keep_plan(s, best, sizeof c->depthwise)))
         dnl_build_depthwise_gradient(s, (dnl_depthwise_gradient *)kept);
     if (best == &c->direct.base && (kept = dnl_keep_plan(s, best, sizeof c->direct)))
-        dnl_build_direct_gradient(s, (dnl_gradient *)kept);
+        dnl_build_direct_gradient(s, (dnl_gradient *)kept, false);
     if (best == &c->winograd.base.base && (kept = dnl_keep_plan(s, best, sizeof c->winograd)))
         dnl_build_winograd_gradient(s, (dnl_winograd_gradient *)kept);
     if (kept)
         dnl_add_gradient_stages(s, (dnl_gradient *)kept);
-    return (const dnl_gradient *)kept;
+    return (dnl_gradient *)kept;
 }
 
 /* Adds the stage that moves a gradient's sums, from `offset` on, to route.dst. The space has their
@@ -18666,16 +19099,22 @@ static void dnl_deliver_gradient(dnl_setup *s, const dnl_gradient *g, int64_t of
     dnl_add_mapper(s, space, route, program);
 }
 
+DNL_COLD static void dnl_split_off_groups(const dnl_conv_problem *p, dnl_dim *outputs,
+                                          dnl_dim *groups)
+{
+    for (int slot = 0; slot < DNL_MAX_SLOTS; slot++)
+        groups->stride[slot] = outputs->stride[slot] * p->outputs;
+    groups->size = p->groups;
+    outputs->size = p->outputs;
+}
+
 /* The space of a gradient whose first dimension is the narrow side's channels, cut into groups. */
 DNL_COLD static void dnl_gradient_space(const dnl_gradient *g, dnl_space *space)
 {
-    const dnl_conv_problem *p = &g->base.problem;
-    dnl_dim *groups = dnl_add_dim(space, p->groups, false), *outputs = &space->dim[0];
-    for (int slot = DNL_SLOT_DST; slot < DNL_MAX_SLOTS; slot++)
-        groups->stride[slot] = outputs->stride[slot] * p->outputs;
+    dnl_dim *groups = dnl_add_dim(space, 1, false);
+    dnl_split_off_groups(&g->base.problem, &space->dim[0], groups);
     groups->stride[DNL_SLOT_A] = g->group_bytes;
-    outputs->size = p->outputs;
-    outputs->stride[DNL_SLOT_A] = 4;
+    space->dim[0].stride[DNL_SLOT_A] = g->output_bytes;
 }
 
 /* The forward problem from the slot `wide` to the slot `narrow`, for a gradient to read
@@ -18691,8 +19130,9 @@ static void dnl_pose_gradient(const dnl_setup *s, const dnl_conv_layer *layer, i
 }
 
 /* Makes the weights' space that of the product of the narrow tensor, as A, and the matrix. */
-static void dnl_unrolled_gradient_space(const dnl_conv_problem *p, const dnl_unrolled *narrow,
-                                        const dnl_unrolled *matrix, dnl_space *space)
+DNL_COLD static void dnl_unrolled_gradient_space(const dnl_conv_problem *p,
+                                                 const dnl_unrolled *narrow,
+                                                 const dnl_unrolled *matrix, dnl_space *space)
 {
     int first_axis = DNL_AXES + 2 - space->rank;
     space->dim[0].stride[DNL_SLOT_A] = narrow->input;
@@ -18705,6 +19145,10 @@ static void dnl_unrolled_gradient_space(const dnl_conv_problem *p, const dnl_unr
         dnl_dim *pixels = dnl_add_dim(space, p->pixel[i].size, true);
         pixels->stride[DNL_SLOT_A] = narrow->pixel[i];
         pixels->stride[DNL_SLOT_B] = matrix->pixel[i];
+    }
+    if (p->groups > 1) { /* there is then one tap, whose dimension is free */
+        dnl_split_off_groups(p, &space->dim[0], &space->dim[2]);
+        space->dim[2].stride[DNL_SLOT_B] = matrix->input * p->inputs;
     }
 }
 
@@ -18725,39 +19169,52 @@ DNL_COLD static dnl_conv_problem dnl_pose_narrow(const dnl_conv_problem *p)
     return copy;
 }
 
+/* Whether src is the unrolled matrix already. */
+DNL_COLD static bool dnl_has_one_inner_tap(const dnl_conv_problem *p)
+{
+    for (int i = 0; i < DNL_AXES; i++)
+        if (p->axis[i].taps > 1 || p->axis[i].stride > 1 || !dnl_meets_no_padding(&p->axis[i]))
+            return false;
+    return !p->batch.dynamic;
+}
+
 /* Adds the gradient as one product, if that is cheaper than the `rival`, or if there is none. Where
  * the narrow tensor's images lie apart, it is unrolled too, so that its pixels make one long k. */
 DNL_COLD static bool dnl_try_gradient_product(dnl_setup *s, const dnl_conv_problem *p,
                                               const dnl_convolver *rival, dnl_space space,
                                               dnl_route route, dnl_output *out, dnl_unroller u[2])
 {
+    const double step = 100, bias = 1.2; /* of the driver, and a pass of its own for the bias */
     const dnl_cpu *cpu = s->backend->cpu;
     dnl_conv_problem narrow = dnl_pose_narrow(p);
     int64_t room = dnl_max(4 * cpu->l2_bytes, dnl_extent_of(&s->operands[route.dst].tensor).bytes);
-    if (rival && !dnl_plan_unroller(s, p, room, &u[0]))
+    bool unrolls = rival && p->groups == 1;
+    if (unrolls ? !dnl_plan_unroller(s, p, room, &u[0]) : rival && !dnl_has_one_inner_tap(p))
         return false;
-    bool gathers = rival && p->batch.size > 1 &&
+    bool gathers = unrolls && p->batch.size > 1 &&
                    narrow.src_channel != dnl_type_size(narrow.src_type) &&
                    dnl_plan_unroller(s, &narrow, room, &u[1]);
     dnl_unrolled a = gathers ? u[1].matrix : dnl_src_as_matrix(&narrow);
-    dnl_unrolled b = rival ? u[0].matrix : dnl_src_as_matrix(p);
+    dnl_unrolled b = unrolls ? u[0].matrix : dnl_src_as_matrix(p);
     dnl_unrolled_gradient_space(p, &a, &b, &space);
     route.a = narrow.route.a;
     route.b = p->route.a;
-    if (rival &&
-        u[0].cycles + (gathers ? u[1].cycles : 0) + dnl_price_contraction(s, space, route, out) >=
-            rival->cycles + dnl_reordering_cycles(cpu, p))
-        return false;
+    if (rival) {
+        double cycles = dnl_price_contraction(s, space, route, out);
+        cycles = unrolls ? cycles + u[0].cycles + (gathers ? u[1].cycles : 0)
+                         : bias * cycles + step * (double)(p->groups * p->batch.size);
+        if (cycles >= rival->cycles + dnl_reordering_cycles(cpu, p))
+            return false;
+    }
     route.a = gathers ? dnl_add_unroller(s, &u[1]) : route.a;
-    route.b = rival ? dnl_add_unroller(s, &u[0]) : route.b;
+    route.b = unrolls ? dnl_add_unroller(s, &u[0]) : route.b;
     dnl_add_product(s, &space, 0, route, out);
     return true;
 }
 
 /* Returns the gradient whose sums also hold those of the narrow tensor alone, if there is one. */
-DNL_COLD static const dnl_gradient *dnl_add_weights_gradient(dnl_setup *s,
-                                                             const dnl_conv_layer *layer,
-                                                             dnl_route route, dnl_output *out)
+DNL_COLD static dnl_gradient *dnl_add_weights_gradient(dnl_setup *s, const dnl_conv_layer *layer,
+                                                       dnl_route route, dnl_output *out)
 {
     const dnl_tensor *weights = &s->operands[route.dst].tensor;
     dnl_conv_problem p;
@@ -18778,14 +19235,13 @@ DNL_COLD static const dnl_gradient *dnl_add_weights_gradient(dnl_setup *s,
     if (dnl_try_gradient_product(s, &p, best, space, route, out, c->unrollers))
         return NULL;
 
-    const dnl_gradient *g = dnl_add_gradient(s, best, c);
+    dnl_gradient *g = dnl_add_gradient(s, best, c);
     if (!g)
         return NULL;
-    space.dim[1].stride[DNL_SLOT_A] = g->terms.packed[DNL_INPUTS] * g->step_bytes;
+    space.dim[1].stride[DNL_SLOT_A] = g->step_bytes;
     for (int i = 0; i < DNL_AXES; i++)
         if (dnl_dim_of_axis(weights, i) >= 0)
-            space.dim[dnl_dim_of_axis(weights, i)].stride[DNL_SLOT_A] =
-                g->terms.packed[i] * g->step_bytes;
+            space.dim[dnl_dim_of_axis(weights, i)].stride[DNL_SLOT_A] = dnl_tap_bytes(g, i);
     dnl_gradient_space(g, &space);
     dnl_deliver_gradient(s, g, 0, &space, route, out);
     dnl_report_gradient(&s->op->info, g);
@@ -18794,7 +19250,7 @@ DNL_COLD static const dnl_gradient *dnl_add_weights_gradient(dnl_setup *s,
 
 /* `g` has the sums of diff_dst, or is null. A gradient with no inputs then makes just those. */
 DNL_COLD static void dnl_add_conv_bias_gradient(dnl_setup *s, const dnl_conv_layer *layer,
-                                                const dnl_gradient *g, dnl_route route,
+                                                dnl_gradient *g, dnl_route route,
                                                 const dnl_output *out)
 {
     const dnl_tensor *diff = &s->operands[route.a].tensor, *bias = &s->operands[route.dst].tensor;
@@ -18823,9 +19279,12 @@ DNL_COLD static void dnl_add_conv_bias_gradient(dnl_setup *s, const dnl_conv_lay
         g = c ? dnl_add_gradient(s, dnl_choose_gradient(s, &p, true, c), c) : NULL;
     }
     if (g) {
+        g->has_bias = true;
+        if (g->add_box != dnl_add_depthwise_box)
+            dnl_build_direct_gradient(s, g, true);
         dnl_start_space(&space, bias);
         dnl_gradient_space(g, &space);
-        dnl_deliver_gradient(s, g, g->terms.k * g->terms.count * g->step_bytes, &space, route, out);
+        dnl_deliver_gradient(s, g, g->bias_offset, &space, route, out);
     }
 }
 
@@ -19062,7 +19521,7 @@ DNL_COLD static bool dnl_conv_backward(dnl_setup *s, const dnl_conv_desc *desc,
         return true;
     }
 
-    const dnl_gradient *sums = dnl_add_weights_gradient(s, layer, route, &out);
+    dnl_gradient *sums = dnl_add_weights_gradient(s, layer, route, &out);
     if (!dnl_add_bias_gradient_slot(s, &desc->bias, &route.dst))
         return false;
     if (route.dst == DNL_NO_SLOT)

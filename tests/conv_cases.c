@@ -304,6 +304,20 @@ static void padding_meets_infinity(dnl_isa isa)
     }
 }
 
+static void gradient_with_few_outputs(dnl_isa isa)
+{
+    problem p = {.kind = CONV, .pass = DNL_BACKWARD_WEIGHTS, .options.max_isa = isa};
+    p.conv = (conv_settings){.padding = {1, 1}};
+    p.tensor[SRC] = dnl_channels_last(DNL_TENSOR(DNL_F32, 2, 64, 50, 50));
+    p.tensor[WEIGHTS] = DNL_TENSOR(DNL_F32, 2, 64, 3, 3);
+    p.tensor[DST] = dnl_channels_last(DNL_TENSOR(DNL_F32, 2, 2, 50, 50));
+    trial t;
+    if (trial_open(&t, &p) && strcmp(dnl_inspect(t.op).algorithm, "direct on inputs") != 0)
+        trial_fail(&t, "the inputs are not in the lanes");
+    trial_close(&t);
+    check_problem(&p);
+}
+
 /* The phases differ in their taps, so the largest may be direct while another is Winograd's. Exact
  * data then shows whether the op owned up to it. */
 static void phases_with_different_methods(dnl_isa isa)
@@ -336,6 +350,7 @@ int main(int argc, char **argv)
     RUN_ON_EACH_ISA(in_place_is_refused);
     RUN_ON_EACH_ISA(pointwise_is_a_matmul);
     RUN_ON_EACH_ISA(padding_meets_infinity);
+    RUN_ON_EACH_ISA(gradient_with_few_outputs);
     RUN_ON_EACH_ISA(phases_with_different_methods);
     return check_end();
 }

@@ -224,6 +224,19 @@ static inline void scattered_geometry(recipe *r)
     }
 }
 
+/* With few channels on one side, the weights' gradient swaps its factors, takes the inputs by
+ * blocks, or folds the taps. */
+static inline void lopsided_geometry(recipe *r)
+{
+    bool few_outputs = !one_in(3);
+    draw_windows(r);
+    r->m = random_int(1, 9);
+    r->n = few_outputs ? random_int(1, 10) : random_int(16, 90);
+    r->k = few_outputs ? random_int(20, 300) : random_int(1, 4);
+    r->large = true;
+    finish_geometry(r, 12);
+}
+
 /* Each layer stretches the sizes that one kind of blocking cuts, up to these. */
 static inline void large_geometry(recipe *r)
 {
@@ -284,6 +297,7 @@ static const family conv_families[] = {
     {"conv/weights_extreme",   CONV, DNL_BACKWARD_WEIGHTS, training_types, extreme_geometry,    12, 0},
     {"conv/weights_3x3",       CONV, DNL_BACKWARD_WEIGHTS, f32_types,      winograd_geometry,   20, WINOGRAD_LIVE},
     {"conv/weights_small",     CONV, DNL_BACKWARD_WEIGHTS, training_types, small_image_geometry, 15, 0},
+    {"conv/weights_lopsided",  CONV, DNL_BACKWARD_WEIGHTS, training_types, lopsided_geometry,   20, 0},
     {"conv/weights_large",     CONV, DNL_BACKWARD_WEIGHTS, training_types, large_geometry,       5, TASKS},
 };
 /* clang-format on */

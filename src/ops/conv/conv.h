@@ -230,7 +230,7 @@ DNL_COLD static bool dnl_conv_backward(dnl_setup *s, const dnl_conv_desc *desc,
         return true;
     }
 
-    const dnl_gradient *sums = dnl_add_weights_gradient(s, layer, route, &out);
+    dnl_gradient *sums = dnl_add_weights_gradient(s, layer, route, &out);
     if (!dnl_add_bias_gradient_slot(s, &desc->bias, &route.dst))
         return false;
     if (route.dst == DNL_NO_SLOT)

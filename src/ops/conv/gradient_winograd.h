@@ -12,7 +12,7 @@
 #ifndef DNL_OPS_CONV_GRADIENT_WINOGRAD_H
 #define DNL_OPS_CONV_GRADIENT_WINOGRAD_H
 
-#include "gradient.h"
+#include "gradient_plan.h"
 #include "tiles.h"
 
 /* One of the two tensors. */
@@ -66,7 +66,8 @@ static bool dnl_is_balanced(const dnl_gradient_factor *f, const char *pixels, in
 
 /* Transforms a box, unless it fails the guard. */
 static bool dnl_transform_factor(const dnl_winograd_gradient *w, const dnl_gradient_factor *f,
-                                 const dnl_conv_block *block, const char *pixels, int64_t channels)
+                                 const dnl_gradient_block *block, const char *pixels,
+                                 int64_t channels)
 {
     const dnl_spreading *layout = &f->layout;
     int64_t tile_rows = dnl_div_up(block->box.rows, w->y.outputs);
@@ -81,7 +82,7 @@ static bool dnl_transform_factor(const dnl_winograd_gradient *w, const dnl_gradi
     return true;
 }
 
-static void dnl_multiply_tiles(const dnl_winograd_gradient *w, const dnl_conv_block *block,
+static void dnl_multiply_tiles(const dnl_winograd_gradient *w, const dnl_gradient_block *block,
                                char *products, bool first)
 {
     dnl_call call;
@@ -98,16 +99,16 @@ static void dnl_multiply_tiles(const dnl_winograd_gradient *w, const dnl_conv_bl
     }
 }
 
-static void dnl_add_winograd_box(const dnl_gradient *g, dnl_conv_block *block, char *sums,
-                                 bool first, bool last)
+static void dnl_add_winograd_box(const dnl_gradient *g, const dnl_gradient_block *block)
 {
     const dnl_winograd_gradient *w = (const dnl_winograd_gradient *)g;
     dnl_gradient_state *state = (dnl_gradient_state *)(void *)(block->scratch + w->state);
     int64_t index = block->output / g->base.outputs % g->blocks_a_task;
     char *products = block->scratch + w->products + index * w->points * w->product_plane;
-    for (int64_t step = 0; first && step <= g->terms.k * g->terms.count; step++)
-        memset(sums + step * g->step_bytes, 0, (size_t)(4 * block->outputs));
-    if (first)
+    int64_t row = dnl_min(g->step_bytes, g->term_bytes);
+    for (int64_t at = 0; block->first && at <= g->bias_offset; at += row)
+        memset(block->sums + at, 0, (size_t)(4 * block->outputs));
+    if (block->first)
         state->has_products[index] = false;
     if (block->new_patch)
         state->has_inputs =
@@ -118,14 +119,13 @@ static void dnl_add_winograd_box(const dnl_gradient *g, dnl_conv_block *block, c
         dnl_multiply_tiles(w, block, products, !state->has_products[index]);
         state->has_products[index] = true;
     }
-    for (int64_t plane = 0; plane < block->box.planes; plane++)
-        dnl_add_plane(g, block, plane, safe ? g->terms.count : 0, sums, false);
+    dnl_add_terms(g, block, safe ? g->terms.count : 0, false);
 
-    if (last && state->has_products[index]) {
+    if (block->last && state->has_products[index]) {
         dnl_call call;
         call.rows = w->inputs.layout.channels;
         call.slot[DNL_SLOT_A] = products;
-        call.slot[DNL_SLOT_DST] = sums;
+        call.slot[DNL_SLOT_DST] = block->sums;
         dnl_call_kernel(&w->to_taps[block->outputs < g->base.outputs], &call);
     }
 }
@@ -206,13 +206,15 @@ DNL_COLD static bool dnl_plan_winograd_gradient(const dnl_setup *s, const dnl_co
         !dnl_taps_are_alike(&p->axis[DNL_Y]) || !dnl_taps_are_alike(&p->axis[DNL_X]))
         return false;
     DNL_CLEAR(*w);
-    c->problem = *p;
+    dnl_start_gradient(g, p);
     if (!dnl_choose_points(s, c, dnl_plan_gradient_tiles))
         return false;
     c->name = dnl_winograd_name(&w->y, &w->x);
     c->whole_boxes = true;
     g->add_box = dnl_add_winograd_box;
     g->terms = dnl_order_terms(&c->patch, p, p->inputs);
+    if (dnl_patch_folds(&c->patch, p) == 1)
+        dnl_separate_taps(g);
     double concluding = g->cycles_a_split;
     dnl_lay_out_gradient(s, g, p->outputs, p->groups);
     g->cycles_a_split += concluding / 2; /* unlike the adding of the splits, the workers share it */
@@ -278,8 +280,8 @@ DNL_COLD static void dnl_build_winograd_gradient(dnl_setup *s, dnl_winograd_grad
     dnl_layout a = {4, w->inputs.layout.tile, false}, b = {w->diffs.layout.tile, 4, true},
                products = {g->diff_pixel, 4, true};
     dnl_kernel_desc desc;
-    dnl_describe_pixel_sum(c, &program, &desc);
-    desc.rows = depth;
+    dnl_describe_pixel_sum(&c->tile, depth, c->outputs, &program, &desc);
+    desc.batch = DNL_BATCH_STRIDED;
     desc.k = w->tile_cols;
     desc.layout[DNL_SLOT_A] = a;
     desc.layout[DNL_SLOT_B] = b;
@@ -288,14 +290,14 @@ DNL_COLD static void dnl_build_winograd_gradient(dnl_setup *s, dnl_winograd_grad
 
     program = dnl_new_program(s);
     dnl_series planes = {DNL_SLOT_A, 0, w->product_plane},
-               taps = {DNL_SLOT_DST, 0, g->terms.packed[DNL_X] * g->step_bytes};
-    dnl_add_to_taps(&program, &w->y, &w->x, planes, taps, g->terms.packed[DNL_Y] * g->step_bytes);
+               taps = {DNL_SLOT_DST, 0, dnl_tap_bytes(g, DNL_X)};
+    dnl_add_to_taps(&program, &w->y, &w->x, planes, taps, dnl_tap_bytes(g, DNL_Y));
     dnl_dim rows = dnl_copy_dim(depth, g->diff_pixel, g->step_bytes),
             cols = dnl_copy_dim(c->outputs, 4, 4);
     dnl_describe_kernel(&desc, DNL_METHOD_MAP, &rows, &cols, &program);
     desc.row_counts = DNL_ROWS_EXACT;
     dnl_build_full_and_last(s, &desc, c->problem.outputs, w->to_taps);
-    dnl_build_direct_gradient(s, g);
+    dnl_build_direct_gradient(s, g, false);
 }
 
 #endif

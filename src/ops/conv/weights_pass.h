@@ -9,7 +9,7 @@
 #include "unroll.h"
 
 typedef struct dnl_gradient_candidates {
-    dnl_gradient direct;
+    dnl_gradient direct, other;
     dnl_depthwise_gradient depthwise;
     dnl_winograd_gradient winograd;
     dnl_unroller unrollers[2];
@@ -24,26 +24,26 @@ DNL_COLD static const dnl_convolver *dnl_choose_gradient(const dnl_setup *s,
         return &c->depthwise.base.base;
     }
     const dnl_convolver *winograd = &c->winograd.base.base;
-    dnl_plan_direct_gradient(s, p, &c->direct);
+    dnl_plan_direct_gradient(s, p, &c->direct, &c->other);
     direct = direct || !dnl_plan_winograd_gradient(s, p, &c->winograd) ||
              winograd->cycles > c->direct.base.cycles;
     return direct ? &c->direct.base : winograd;
 }
 
 /* Adds the stages that make a gradient's sums. */
-DNL_COLD static const dnl_gradient *dnl_add_gradient(dnl_setup *s, const dnl_convolver *best,
-                                                     const dnl_gradient_candidates *c)
+DNL_COLD static dnl_gradient *dnl_add_gradient(dnl_setup *s, const dnl_convolver *best,
+                                               const dnl_gradient_candidates *c)
 {
     void *kept = NULL;
     if (best == &c->depthwise.base.base && (kept = dnl_keep_plan(s, best, sizeof c->depthwise)))
         dnl_build_depthwise_gradient(s, (dnl_depthwise_gradient *)kept);
     if (best == &c->direct.base && (kept = dnl_keep_plan(s, best, sizeof c->direct)))
-        dnl_build_direct_gradient(s, (dnl_gradient *)kept);
+        dnl_build_direct_gradient(s, (dnl_gradient *)kept, false);
     if (best == &c->winograd.base.base && (kept = dnl_keep_plan(s, best, sizeof c->winograd)))
         dnl_build_winograd_gradient(s, (dnl_winograd_gradient *)kept);
     if (kept)
         dnl_add_gradient_stages(s, (dnl_gradient *)kept);
-    return (const dnl_gradient *)kept;
+    return (dnl_gradient *)kept;
 }
 
 /* Adds the stage that moves a gradient's sums, from `offset` on, to route.dst. The space has their
@@ -57,16 +57,22 @@ static void dnl_deliver_gradient(dnl_setup *s, const dnl_gradient *g, int64_t of
     dnl_add_mapper(s, space, route, program);
 }
 
+DNL_COLD static void dnl_split_off_groups(const dnl_conv_problem *p, dnl_dim *outputs,
+                                          dnl_dim *groups)
+{
+    for (int slot = 0; slot < DNL_MAX_SLOTS; slot++)
+        groups->stride[slot] = outputs->stride[slot] * p->outputs;
+    groups->size = p->groups;
+    outputs->size = p->outputs;
+}
+
 /* The space of a gradient whose first dimension is the narrow side's channels, cut into groups. */
 DNL_COLD static void dnl_gradient_space(const dnl_gradient *g, dnl_space *space)
 {
-    const dnl_conv_problem *p = &g->base.problem;
-    dnl_dim *groups = dnl_add_dim(space, p->groups, false), *outputs = &space->dim[0];
-    for (int slot = DNL_SLOT_DST; slot < DNL_MAX_SLOTS; slot++)
-        groups->stride[slot] = outputs->stride[slot] * p->outputs;
+    dnl_dim *groups = dnl_add_dim(space, 1, false);
+    dnl_split_off_groups(&g->base.problem, &space->dim[0], groups);
     groups->stride[DNL_SLOT_A] = g->group_bytes;
-    outputs->size = p->outputs;
-    outputs->stride[DNL_SLOT_A] = 4;
+    space->dim[0].stride[DNL_SLOT_A] = g->output_bytes;
 }
 
 /* The forward problem from the slot `wide` to the slot `narrow`, for a gradient to read
@@ -82,8 +88,9 @@ static void dnl_pose_gradient(const dnl_setup *s, const dnl_conv_layer *layer, i
 }
 
 /* Makes the weights' space that of the product of the narrow tensor, as A, and the matrix. */
-static void dnl_unrolled_gradient_space(const dnl_conv_problem *p, const dnl_unrolled *narrow,
-                                        const dnl_unrolled *matrix, dnl_space *space)
+DNL_COLD static void dnl_unrolled_gradient_space(const dnl_conv_problem *p,
+                                                 const dnl_unrolled *narrow,
+                                                 const dnl_unrolled *matrix, dnl_space *space)
 {
     int first_axis = DNL_AXES + 2 - space->rank;
     space->dim[0].stride[DNL_SLOT_A] = narrow->input;
@@ -96,6 +103,10 @@ static void dnl_unrolled_gradient_space(const dnl_conv_problem *p, const dnl_unr
         dnl_dim *pixels = dnl_add_dim(space, p->pixel[i].size, true);
         pixels->stride[DNL_SLOT_A] = narrow->pixel[i];
         pixels->stride[DNL_SLOT_B] = matrix->pixel[i];
+    }
+    if (p->groups > 1) { /* there is then one tap, whose dimension is free */
+        dnl_split_off_groups(p, &space->dim[0], &space->dim[2]);
+        space->dim[2].stride[DNL_SLOT_B] = matrix->input * p->inputs;
     }
 }
 
@@ -116,39 +127,52 @@ DNL_COLD static dnl_conv_problem dnl_pose_narrow(const dnl_conv_problem *p)
     return copy;
 }
 
+/* Whether src is the unrolled matrix already. */
+DNL_COLD static bool dnl_has_one_inner_tap(const dnl_conv_problem *p)
+{
+    for (int i = 0; i < DNL_AXES; i++)
+        if (p->axis[i].taps > 1 || p->axis[i].stride > 1 || !dnl_meets_no_padding(&p->axis[i]))
+            return false;
+    return !p->batch.dynamic;
+}
+
 /* Adds the gradient as one product, if that is cheaper than the `rival`, or if there is none. Where
  * the narrow tensor's images lie apart, it is unrolled too, so that its pixels make one long k. */
 DNL_COLD static bool dnl_try_gradient_product(dnl_setup *s, const dnl_conv_problem *p,
                                               const dnl_convolver *rival, dnl_space space,
                                               dnl_route route, dnl_output *out, dnl_unroller u[2])
 {
+    const double step = 100, bias = 1.2; /* of the driver, and a pass of its own for the bias */
     const dnl_cpu *cpu = s->backend->cpu;
     dnl_conv_problem narrow = dnl_pose_narrow(p);
     int64_t room = dnl_max(4 * cpu->l2_bytes, dnl_extent_of(&s->operands[route.dst].tensor).bytes);
-    if (rival && !dnl_plan_unroller(s, p, room, &u[0]))
+    bool unrolls = rival && p->groups == 1;
+    if (unrolls ? !dnl_plan_unroller(s, p, room, &u[0]) : rival && !dnl_has_one_inner_tap(p))
         return false;
-    bool gathers = rival && p->batch.size > 1 &&
+    bool gathers = unrolls && p->batch.size > 1 &&
                    narrow.src_channel != dnl_type_size(narrow.src_type) &&
                    dnl_plan_unroller(s, &narrow, room, &u[1]);
     dnl_unrolled a = gathers ? u[1].matrix : dnl_src_as_matrix(&narrow);
-    dnl_unrolled b = rival ? u[0].matrix : dnl_src_as_matrix(p);
+    dnl_unrolled b = unrolls ? u[0].matrix : dnl_src_as_matrix(p);
     dnl_unrolled_gradient_space(p, &a, &b, &space);
     route.a = narrow.route.a;
     route.b = p->route.a;
-    if (rival &&
-        u[0].cycles + (gathers ? u[1].cycles : 0) + dnl_price_contraction(s, space, route, out) >=
-            rival->cycles + dnl_reordering_cycles(cpu, p))
-        return false;
+    if (rival) {
+        double cycles = dnl_price_contraction(s, space, route, out);
+        cycles = unrolls ? cycles + u[0].cycles + (gathers ? u[1].cycles : 0)
+                         : bias * cycles + step * (double)(p->groups * p->batch.size);
+        if (cycles >= rival->cycles + dnl_reordering_cycles(cpu, p))
+            return false;
+    }
     route.a = gathers ? dnl_add_unroller(s, &u[1]) : route.a;
-    route.b = rival ? dnl_add_unroller(s, &u[0]) : route.b;
+    route.b = unrolls ? dnl_add_unroller(s, &u[0]) : route.b;
     dnl_add_product(s, &space, 0, route, out);
     return true;
 }
 
 /* Returns the gradient whose sums also hold those of the narrow tensor alone, if there is one. */
-DNL_COLD static const dnl_gradient *dnl_add_weights_gradient(dnl_setup *s,
-                                                             const dnl_conv_layer *layer,
-                                                             dnl_route route, dnl_output *out)
+DNL_COLD static dnl_gradient *dnl_add_weights_gradient(dnl_setup *s, const dnl_conv_layer *layer,
+                                                       dnl_route route, dnl_output *out)
 {
     const dnl_tensor *weights = &s->operands[route.dst].tensor;
     dnl_conv_problem p;
@@ -169,14 +193,13 @@ DNL_COLD static const dnl_gradient *dnl_add_weights_gradient(dnl_setup *s,
     if (dnl_try_gradient_product(s, &p, best, space, route, out, c->unrollers))
         return NULL;
 
-    const dnl_gradient *g = dnl_add_gradient(s, best, c);
+    dnl_gradient *g = dnl_add_gradient(s, best, c);
     if (!g)
         return NULL;
-    space.dim[1].stride[DNL_SLOT_A] = g->terms.packed[DNL_INPUTS] * g->step_bytes;
+    space.dim[1].stride[DNL_SLOT_A] = g->step_bytes;
     for (int i = 0; i < DNL_AXES; i++)
         if (dnl_dim_of_axis(weights, i) >= 0)
-            space.dim[dnl_dim_of_axis(weights, i)].stride[DNL_SLOT_A] =
-                g->terms.packed[i] * g->step_bytes;
+            space.dim[dnl_dim_of_axis(weights, i)].stride[DNL_SLOT_A] = dnl_tap_bytes(g, i);
     dnl_gradient_space(g, &space);
     dnl_deliver_gradient(s, g, 0, &space, route, out);
     dnl_report_gradient(&s->op->info, g);
@@ -185,7 +208,7 @@ DNL_COLD static const dnl_gradient *dnl_add_weights_gradient(dnl_setup *s,
 
 /* `g` has the sums of diff_dst, or is null. A gradient with no inputs then makes just those. */
 DNL_COLD static void dnl_add_conv_bias_gradient(dnl_setup *s, const dnl_conv_layer *layer,
-                                                const dnl_gradient *g, dnl_route route,
+                                                dnl_gradient *g, dnl_route route,
                                                 const dnl_output *out)
 {
     const dnl_tensor *diff = &s->operands[route.a].tensor, *bias = &s->operands[route.dst].tensor;
@@ -214,9 +237,12 @@ DNL_COLD static void dnl_add_conv_bias_gradient(dnl_setup *s, const dnl_conv_lay
         g = c ? dnl_add_gradient(s, dnl_choose_gradient(s, &p, true, c), c) : NULL;
     }
     if (g) {
+        g->has_bias = true;
+        if (g->add_box != dnl_add_depthwise_box)
+            dnl_build_direct_gradient(s, g, true);
         dnl_start_space(&space, bias);
         dnl_gradient_space(g, &space);
-        dnl_deliver_gradient(s, g, g->terms.k * g->terms.count * g->step_bytes, &space, route, out);
+        dnl_deliver_gradient(s, g, g->bias_offset, &space, route, out);
     }
 }
 

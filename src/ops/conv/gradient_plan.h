@@ -1,0 +1,443 @@
+/* Plans and builds the direct gradient of the weights, and what the other methods share with it. */
+#ifndef DNL_OPS_CONV_GRADIENT_PLAN_H
+#define DNL_OPS_CONV_GRADIENT_PLAN_H
+
+#include "direct_plan.h"
+#include "gradient.h"
+
+/* ---- Planning -------------------------------------------------------------------------------- */
+
+enum { DNL_GRADIENT_WIDTH = 128 }; /* of a box */
+
+DNL_COLD static void dnl_start_gradient(dnl_gradient *g, const dnl_conv_problem *p)
+{
+    g->base.problem = g->source = *p;
+    g->inputs = p->inputs;
+}
+
+/* What both tensors hold of one group, for each pixel of diff_dst. */
+DNL_COLD static double dnl_bytes_a_pixel(const dnl_conv_problem *p)
+{
+    const dnl_axis *y = &p->axis[DNL_Y], *x = &p->axis[DNL_X];
+    return (double)(p->inputs * dnl_type_size(p->src_type)) * (double)y->in / (double)y->out *
+               (double)x->in / (double)x->out +
+           (double)(p->outputs * dnl_type_size(p->dst_type));
+}
+
+/* Whether every window along an axis lies inside src. */
+static inline bool dnl_meets_no_padding(const dnl_axis *axis)
+{
+    return axis->pad == 0 && dnl_patch_extent(axis, false, axis->out) <= axis->in;
+}
+
+/* Gives the patch the strides of src itself. */
+DNL_COLD static void dnl_read_src_in_place(dnl_gradient *g)
+{
+    const dnl_conv_problem *p = &g->base.problem;
+    dnl_conv_patch *patch = &g->base.patch;
+    g->src_in_place = true;
+    for (int i = 0; i < DNL_AXES; i++) {
+        const dnl_axis *axis = &p->axis[i];
+        patch->folded[i] = false;
+        patch->element[i] = axis->src_stride;
+        patch->tap[i] = (axis->taps > 1 ? axis->dilation : 1) * axis->src_stride;
+        patch->output[i] = (axis->out > 1 ? axis->stride : 1) * axis->src_stride;
+    }
+    patch->channel = p->src_channel;
+    patch->plane =
+        dnl_plane_dim(p) == &p->batch ? p->batch.stride[DNL_SLOT_A] : patch->output[DNL_Z];
+    patch->bytes = 0;
+}
+
+/* Makes each tap a term of its own. */
+static inline void dnl_separate_taps(dnl_gradient *g)
+{
+    g->terms.k = g->inputs;
+    g->terms.count = dnl_conv_taps(&g->base.problem);
+}
+
+static inline bool dnl_weights_go_by_input(const dnl_conv_problem *p)
+{
+    return dnl_abs(p->weights_input) > dnl_abs(p->axis[DNL_X].tap_stride);
+}
+
+/* The sums are then [input][tap][output], and dense weights are their plain transpose. */
+static inline bool dnl_sums_go_by_input(const dnl_gradient *g)
+{
+    return !g->swapped && g->terms.k == g->inputs && dnl_weights_go_by_input(&g->base.problem);
+}
+
+/* The bytes in the sums from one tap to the next, along an axis. */
+DNL_COLD static int64_t dnl_tap_bytes(const dnl_gradient *g, int axis)
+{
+    int64_t steps = g->terms.packed[axis];
+    return steps < g->terms.k ? steps * g->step_bytes : steps / g->terms.k * g->term_bytes;
+}
+
+/* Lays out a box of diff_dst, and the sums, with `channels` outputs for each of `groups` groups. */
+DNL_COLD static void dnl_lay_out_gradient(const dnl_setup *s, dnl_gradient *g, int64_t channels,
+                                          int64_t groups)
+{
+    dnl_convolver *c = &g->base;
+    const dnl_conv_problem *p = &c->problem;
+    const dnl_conv_patch *patch = &c->patch;
+    int64_t lanes = s->backend->lanes, steps = g->terms.k * dnl_input_blocks(g);
+    int64_t row = 4 * dnl_round_up(g->swapped ? steps : channels, lanes);
+    row = row % 1024 ? row : dnl_odd_lines(row);
+    bool by_input = dnl_sums_go_by_input(g);
+    g->step_bytes = g->swapped ? 4 : by_input ? g->terms.count * row : row;
+    g->term_bytes = g->swapped || by_input ? row : steps * row;
+    g->bias_offset = g->terms.count * (g->swapped ? 1 : steps) * row;
+    g->output_bytes = g->swapped ? g->bias_offset + 4 * lanes : 4;
+    g->group_bytes = g->swapped ? channels * g->output_bytes : g->bias_offset + row;
+    g->split_bytes = groups * g->group_bytes;
+    g->cycles_a_split = (double)g->split_bytes / 16;
+
+    if (g->diff_in_place) {
+        g->diff_channel = p->channel.stride[DNL_SLOT_DST];
+        g->diff_pixel = p->pixel[DNL_X].stride[DNL_SLOT_DST];
+        g->diff_row = p->pixel[DNL_Y].stride[DNL_SLOT_DST];
+        g->diff_plane = dnl_plane_dim(p)->stride[DNL_SLOT_DST];
+        return;
+    }
+    g->diff_channel = 4;
+    g->diff_pixel = 4 * dnl_round_up(dnl_min(patch->groups, p->groups) * c->outputs, lanes);
+    g->diff_row = patch->width * g->diff_pixel;
+    g->diff_plane = patch->paired ? 0 : patch->rows * g->diff_row;
+    c->scratch_bytes =
+        (patch->planes - 1) * g->diff_plane + patch->rows * g->diff_row + DNL_CACHE_LINE;
+}
+
+/* The ways for the direct method to come by src. */
+typedef enum dnl_src_way {
+    DNL_SRC_IN_PATCH,
+    DNL_SRC_IN_PLACE,
+    /* One tap at a time, and many inputs by blocks, or else a patch could hold only a few pixels.
+     */
+    DNL_SRC_BY_TAPS,
+    DNL_SRC_FOLDING_X, /* with few inputs, that gives a tile more rows */
+    DNL_SRC_FOLDING_ALL,
+    DNL_SRC_WAYS
+} dnl_src_way;
+
+/* Chooses the box and the terms. Returns false if the way does not suit. */
+DNL_COLD static bool dnl_size_gradient_box(const dnl_backend *backend, dnl_src_way way,
+                                           dnl_gradient *g)
+{
+    enum { BLOCK = 128, FEW_INPUTS = 16, PIXELS = 2 * DNL_GRADIENT_WIDTH };
+    const dnl_conv_problem *p = &g->base.problem;
+    const dnl_axis *x = &p->axis[DNL_X], *y = &p->axis[DNL_Y];
+    dnl_conv_patch *patch = &g->base.patch;
+    int64_t budget = backend->cpu->l2_bytes / 4;
+    patch->groups = dnl_groups_in_box(p, backend->lanes);
+    patch->channels = patch->groups * p->inputs;
+    if (way == DNL_SRC_BY_TAPS && p->inputs < FEW_INPUTS)
+        return false;
+    if (way == DNL_SRC_BY_TAPS && p->groups == 1 && p->inputs > BLOCK) {
+        patch->groups = patch->channels = g->inputs =
+            dnl_even_block(p->inputs, BLOCK, backend->lanes);
+        g->source.groups = p->inputs;
+        g->source.inputs = 1;
+    }
+    dnl_size_patch(backend->cpu, p, DNL_GRADIENT_WIDTH, 1, patch);
+    if (way >= DNL_SRC_FOLDING_X) {
+        if (p->inputs >= FEW_INPUTS || p->groups > 1)
+            return false;
+        patch->folded[DNL_X] = true;
+        patch->folded[DNL_Y] |= way == DNL_SRC_FOLDING_ALL;
+    }
+    /* A box of diff_dst is read for every tap, so it is kept small, but for a tall halo. */
+    int64_t rows = PIXELS * (patch->folded[DNL_Y] ? 1 : dnl_min(y->dilation, 4)) / patch->width;
+    patch->rows =
+        dnl_even_block(y->out, way == DNL_SRC_IN_PLACE ? rows : dnl_min(patch->rows, rows), 1);
+    dnl_lay_out_patch(patch, p, 1);
+    if (way >= DNL_SRC_FOLDING_X && patch->bytes > budget)
+        return false;
+    if (!patch->paired && patch->rows == y->out && patch->width == x->out && !p->dynamic_width) {
+        patch->planes = dnl_even_block(
+            dnl_most_planes(p), dnl_min(PIXELS / (y->out * x->out), budget / patch->bytes), 1);
+        dnl_lay_out_patch(patch, p, 1);
+    }
+    if (way == DNL_SRC_IN_PLACE) {
+        for (int i = 0; i < DNL_AXES; i++)
+            if (!dnl_meets_no_padding(&p->axis[i]))
+                return false;
+        if (p->src_type != DNL_F32 || p->dynamic_width || p->inputs == 0 ||
+            (g->swapped && p->src_channel != 4))
+            return false;
+        dnl_read_src_in_place(g);
+    }
+    g->terms = dnl_order_terms(patch, p, g->inputs);
+    if (way == DNL_SRC_BY_TAPS)
+        dnl_separate_taps(g);
+    return true;
+}
+
+/* The tile for a box's product of so many steps of a term, and outputs. */
+DNL_COLD static dnl_tile dnl_gradient_tile(const dnl_backend *backend, const dnl_gradient *g,
+                                           int64_t steps, int64_t outputs)
+{
+    const dnl_conv_patch *patch = &g->base.patch;
+    dnl_product product =
+        dnl_product_of(DNL_METHOD_BROADCAST, patch->type, patch->type, g->swapped ? outputs : steps,
+                       g->swapped ? steps : outputs, patch->planes * patch->rows * patch->width);
+    product.most_rows = (int)dnl_rows_in_l1(
+        g->swapped ? g->base.problem.channel.stride[DNL_SLOT_DST] : patch->channel);
+    dnl_tile tile;
+    DNL_CLEAR(tile);
+    backend->tile(backend, &product, &tile);
+    return tile;
+}
+
+/* The two dimensions of a row of diff_dst, as it is staged. */
+DNL_COLD static void dnl_diff_row_dims(const dnl_gradient *g, dnl_dim *pixels, dnl_dim *channels)
+{
+    const dnl_convolver *c = &g->base;
+    const dnl_conv_problem *p = &c->problem;
+    *pixels = dnl_copy_dim(c->patch.width, p->pixel[DNL_X].stride[DNL_SLOT_DST], g->diff_pixel);
+    *channels = dnl_copy_dim(dnl_min(c->patch.groups, p->groups) * c->outputs,
+                             p->channel.stride[DNL_SLOT_DST], 4);
+}
+
+DNL_COLD static double dnl_direct_gradient_cycles(const dnl_backend *backend, const dnl_gradient *g)
+{
+    const double call = 40, line = 2, delivering = 4, straddling = 0.5, crowding = 1.2;
+    const dnl_convolver *c = &g->base;
+    const dnl_conv_problem *p = &c->problem;
+    const dnl_conv_patch *patch = &c->patch;
+    int64_t rows = g->swapped ? p->outputs : g->terms.k,
+            cols = g->swapped ? g->terms.k : p->outputs;
+    int64_t lines = patch->planes * patch->rows, blocks = dnl_div_up(p->outputs, c->outputs);
+    double vectors = (double)dnl_div_up(cols, backend->lanes),
+           row_tiles = (double)dnl_div_up(rows, c->tile.mr);
+    double term = c->tile.cycles + call * (double)blocks + (double)rows * vectors +
+                  line * (double)(lines * dnl_div_up(cols, c->tile.nr)) * row_tiles;
+    if ((g->swapped ? patch->output[DNL_X] : g->diff_pixel) % (4 * backend->lanes))
+        term += straddling * (double)(lines * patch->width) * row_tiles * vectors;
+    if (g->src_in_place && dnl_rows_in_l1(patch->output[DNL_X]) < lines * patch->width / 2)
+        term *= crowding;
+
+    int64_t groups = dnl_min(patch->groups, p->groups);
+    double plane =
+        (double)groups *
+        ((double)g->terms.count * term + dnl_gradient_tile(backend, g, 1, p->outputs).cycles) /
+        (double)patch->planes;
+    dnl_dim pixels, channels;
+    dnl_diff_row_dims(g, &pixels, &channels);
+    if (!g->diff_in_place)
+        plane += (double)(blocks * patch->rows) *
+                 dnl_row_cycles(backend, &pixels, &channels, dnl_type_size(p->dst_type), 4);
+    if (!g->src_in_place)
+        plane += (double)dnl_div_up(blocks, g->blocks_a_task) *
+                 dnl_patch_cycles(backend, patch, &g->source);
+    double sums = (double)(4 * g->terms.k * g->terms.count * c->outputs);
+    if (sums > (double)backend->cpu->l2_bytes / 2)
+        plane += dnl_stream_cycles(backend->cpu, sums) * (double)blocks / (double)patch->planes;
+    /* Otherwise the taps alone are the lanes of the transposition that delivers the sums. */
+
+    double delivery = dnl_sums_go_by_input(g) || !dnl_weights_go_by_input(p)
+                          ? 0
+                          : delivering * (double)(p->groups * p->inputs * p->outputs);
+    return dnl_box_count(patch, &g->source) * plane + delivery;
+}
+
+DNL_COLD static bool dnl_plan_gradient_way(const dnl_setup *s, const dnl_conv_problem *p,
+                                           dnl_src_way way, bool swapped, dnl_gradient *g)
+{
+    enum { SWAPPED_OUTPUTS = 64, COMPACT_PIXEL = 256, OFTEN = 256 };
+    const dnl_backend *backend = s->backend;
+    dnl_convolver *c = &g->base;
+    dnl_conv_patch *patch = &c->patch;
+    DNL_CLEAR(*g);
+    dnl_start_gradient(g, p);
+    c->name = swapped ? "direct on inputs" : "direct";
+    g->add_box = dnl_add_box_directly;
+    g->swapped = swapped;
+    dnl_product product = dnl_product_of(DNL_METHOD_BROADCAST, p->src_type, p->dst_type,
+                                         DNL_GRADIENT_WIDTH, p->outputs, 2);
+    backend->tile(backend, &product, &c->tile);
+    patch->paired = c->tile.format.group == 2 && dnl_plane_dim(p)->size > 1;
+    patch->planes = 1 + patch->paired;
+    patch->type = patch->paired ? c->tile.format.a : DNL_F32;
+    if ((swapped && (p->outputs > SWAPPED_OUTPUTS || p->inputs == 0)) ||
+        !dnl_size_gradient_box(backend, way, g))
+        return false;
+
+    int64_t steps = g->terms.k * g->terms.count;
+    c->tile = dnl_gradient_tile(backend, g, dnl_max(g->terms.k, 1), p->outputs);
+    c->outputs = swapped || dnl_min(patch->groups, p->groups) > 1 ? p->outputs
+                                                                  : dnl_min(p->outputs, c->tile.nr);
+    g->blocks_a_task =
+        dnl_even_block(dnl_div_up(p->outputs, c->outputs),
+                       backend->cpu->l2_bytes / 2 / (4 * (steps + 1) * c->outputs), 1);
+    /* A copy of diff_dst is aligned and compact, which repays it if it is read often enough. */
+    int64_t pixel = p->pixel[DNL_X].stride[DNL_SLOT_DST];
+    g->diff_in_place =
+        p->dst_type == DNL_F32 && !patch->paired &&
+        (swapped || (p->channel.stride[DNL_SLOT_DST] == 4 &&
+                     steps <= (dnl_abs(pixel) <= COMPACT_PIXEL ? OFTEN : OFTEN / 8)));
+    dnl_lay_out_gradient(s, g, p->outputs, p->groups);
+    c->cycles = dnl_direct_gradient_cycles(backend, g);
+    return true;
+}
+
+/* `other` is room to work in. */
+DNL_COLD static void dnl_plan_direct_gradient(const dnl_setup *s, const dnl_conv_problem *p,
+                                              dnl_gradient *g, dnl_gradient *other)
+{
+    dnl_plan_gradient_way(s, p, DNL_SRC_IN_PATCH, false, g);
+    for (int i = 1; i < 2 * DNL_SRC_WAYS; i++)
+        if (dnl_plan_gradient_way(s, p, (dnl_src_way)(i / 2), i % 2, other) &&
+            other->base.cycles < g->base.cycles)
+            *g = *other;
+
+    dnl_convolver *c = &g->base;
+    c->far_images = c->patch.planes == 1 && dnl_input_blocks(g) == 1 && p->inputs > 0 &&
+                    dnl_image_bytes(s, p) > (double)s->backend->cpu->l2_bytes;
+}
+
+/* ---- Building -------------------------------------------------------------------------------- */
+
+/* A kernel that adds products over pixels to the sums in the partial slot. */
+DNL_COLD static void dnl_describe_pixel_sum(const dnl_tile *tile, int64_t rows, int64_t cols,
+                                            const dnl_program *program, dnl_kernel_desc *desc)
+{
+    dnl_dim down = dnl_copy_dim(rows, 0, 0), across = dnl_copy_dim(cols, 0, 0);
+    dnl_describe_kernel(desc, DNL_METHOD_BROADCAST, &down, &across, program);
+    dnl_use_tile(desc, tile);
+    desc->b_panel = 4 * (int64_t)tile->nr;
+    desc->row_counts = DNL_ROWS_EXACT;
+    desc->resumes = desc->output_is_near = true;
+}
+
+DNL_COLD static const dnl_pair *dnl_list_box_lines(dnl_setup *s, const dnl_gradient *g,
+                                                   bool for_bias)
+{
+    const dnl_conv_patch *patch = &g->base.patch;
+    bool dynamic = g->base.problem.dynamic_width;
+    int64_t rows = dynamic ? patch->width : dnl_min(patch->rows, g->base.problem.axis[DNL_Y].out);
+    dnl_pair *pairs = (dnl_pair *)dnl_keep(s, (size_t)(patch->planes * rows) * sizeof *pairs);
+    for (int64_t i = 0; pairs && i < patch->planes * rows; i++) {
+        int64_t src = i / rows * patch->plane + i % rows * patch->output[dynamic ? DNL_X : DNL_Y];
+        int64_t diff =
+            i / rows * g->diff_plane + i % rows * (dynamic ? g->diff_pixel : g->diff_row);
+        src = for_bias ? 0 : src;
+        pairs[i].a = (const void *)(uintptr_t)(g->swapped ? diff : src);
+        pairs[i].b = (const void *)(uintptr_t)(g->swapped ? src : diff);
+    }
+    return pairs;
+}
+
+/* The kernels for the weights, or for the bias, whose src is all ones. */
+DNL_COLD static void dnl_build_direct_gradient(dnl_setup *s, dnl_gradient *g, bool for_bias)
+{
+    const dnl_convolver *c = &g->base;
+    const dnl_conv_problem *p = &c->problem;
+    int64_t steps = for_bias ? 1 : g->terms.k, step = for_bias ? 0 : g->terms.k_stride,
+            pixel = for_bias ? 0 : c->patch.output[DNL_X];
+    dnl_tile tile = for_bias ? dnl_gradient_tile(s->backend, g, 1, c->outputs) : c->tile;
+    const dnl_layout layouts[2][3] = {
+        {{step, pixel, false}, {g->diff_pixel, 4, !g->diff_in_place}, {g->step_bytes, 4, true}},
+        {{g->diff_channel, g->diff_pixel, false},
+         {pixel, 4, !g->src_in_place && !for_bias},
+         {g->output_bytes, 4, true}}};
+    dnl_program program = dnl_raw_store_program(s, DNL_SLOT_PARTIAL);
+    dnl_kernel_desc desc;
+    dnl_describe_pixel_sum(&tile, g->swapped ? c->outputs : steps, g->swapped ? steps : c->outputs,
+                           &program, &desc);
+    memcpy(desc.layout, layouts[g->swapped], sizeof layouts[0]);
+    desc.batch = DNL_BATCH_LIST;
+    if (c->far_images && !for_bias)
+        desc.prefetch_rate =
+            1.2 * dnl_bytes_a_pixel(p) / (double)p->outputs / (double)(steps * g->terms.count);
+    g->lines[for_bias] = dnl_list_box_lines(s, g, for_bias);
+    for (int last = 0; last < 2 && steps > 0; last++) {
+        int64_t width = last ? p->axis[DNL_X].out % c->patch.width : c->patch.width;
+        desc.k = (p->dynamic_width ? !last : width) * desc.format.group;
+        if (desc.k > 0)
+            dnl_build_full_and_last(s, &desc, g->swapped ? steps : p->outputs,
+                                    g->kernels[for_bias][last]);
+    }
+}
+
+DNL_COLD static void dnl_build_diff_movers(dnl_setup *s, dnl_gradient *g)
+{
+    const dnl_convolver *c = &g->base;
+    const dnl_conv_problem *p = &c->problem;
+    dnl_row_dim pixels, channels;
+    dnl_diff_row_dims(g, &pixels.dim, &channels.dim);
+    pixels.widths = dnl_block_widths(p->axis[DNL_X].out, c->patch.width, p->dynamic_width);
+    channels.widths = dnl_block_widths((c->patch.groups > 1 ? p->groups : 1) * p->outputs,
+                                       channels.dim.size, false);
+    dnl_build_patch_movers(s, &c->patch, p->dst_type, &pixels, &channels, g->diff_movers);
+}
+
+DNL_COLD static void dnl_add_other_splits(dnl_program *p, dnl_value sum, const void *gradient)
+{
+    const dnl_gradient *g = (const dnl_gradient *)gradient;
+    for (int64_t split = 1; split < g->splits; split++) {
+        dnl_place place = {DNL_SLOT_A, DNL_F32, split * g->split_bytes};
+        sum = dnl_lane_add(p, sum, dnl_lane_load(p, place));
+    }
+    dnl_lane_store(p, dnl_place_of(DNL_SLOT_DST, DNL_F32), sum);
+}
+
+/* Chooses the splits from the shape, and then makes the tasks narrow enough to go round. */
+DNL_COLD static void dnl_share_gradient(dnl_gradient *g)
+{
+    enum { TASKS = 16 };
+    const double shortest_split = 30000;
+    const dnl_convolver *c = &g->base;
+
+    int64_t groups = dnl_div_up(g->source.groups, c->patch.groups);
+    int64_t blocks = dnl_div_up(c->problem.outputs, c->outputs);
+    double boxes = dnl_box_count(&c->patch, &g->source) / (double)(c->patch.planes * groups);
+    for (g->splits = 1; blocks * groups * g->splits < TASKS && (double)g->splits < boxes;
+         g->splits *= 2) {
+        double work_to_overhead =
+            blocks * groups * g->splits > 1 ? 24 : 6; /* a second task is worth most */
+        if (c->cycles < 2 * (double)g->splits *
+                            dnl_larger(shortest_split, work_to_overhead * g->cycles_a_split))
+            break;
+    }
+    while (g->blocks_a_task > 1 && g->splits * dnl_tasks_a_split(g) % c->workers != 0 &&
+           g->splits * dnl_tasks_a_split(g) < (int64_t)2 * DNL_TASKS_A_WORKER * c->workers)
+        g->blocks_a_task = dnl_even_block(blocks, g->blocks_a_task - 1, 1);
+}
+
+/* Adds the stages of a method that has built its own kernels. They leave the total of the sums in
+ * the first split. */
+DNL_COLD static void dnl_add_gradient_stages(dnl_setup *s, dnl_gradient *g)
+{
+    dnl_convolver *c = &g->base;
+    dnl_share_gradient(g);
+    g->tasks_a_split = dnl_tasks_a_split(g);
+    g->sums_slot = dnl_add_intermediate(s, g->splits * g->split_bytes, false);
+    if (!g->diff_in_place)
+        dnl_build_diff_movers(s, g);
+    if (!g->src_in_place)
+        dnl_build_patch(s, &c->patch, &g->source, c->whole_boxes);
+    dnl_add_stage(s, dnl_run_gradient, g, DNL_NO_SLOT, c->workers * dnl_conv_worker_bytes(c));
+
+    dnl_space all;
+    all.rank = 1;
+    all.dim[0] = dnl_copy_dim(g->splits > 1 ? g->split_bytes / 4 : 0, 4, 4);
+    dnl_route in_place = {g->sums_slot, g->sums_slot, g->sums_slot, DNL_SLOT_FREE, DNL_NO_SLOT};
+    dnl_map_program adding = {DNL_F32, dnl_add_other_splits, g};
+    dnl_add_mapper(s, &all, in_place, adding);
+}
+
+DNL_COLD static void dnl_report_gradient(dnl_info *info, const dnl_gradient *g)
+{
+    const dnl_convolver *c = &g->base;
+    info->algorithm = c->name;
+    info->mr = c->tile.mr;
+    info->nr = c->tile.nr;
+    info->mc = g->terms.k;
+    info->nc = dnl_min(c->patch.groups, c->problem.groups) * c->outputs;
+    info->kc = c->patch.planes * c->patch.rows * c->patch.width;
+    info->splits = (int)g->splits;
+    info->tasks = g->splits * dnl_tasks_a_split(g);
+}
+
+#endif
