@@ -630,7 +630,7 @@ DNNL_LITE_API dnl_status dnl_brgemm_strided(dnl_op *op, const dnl_args *args, in
 
 /* C = alpha * op(A) * op(B) + beta * C, row-major, on the calling thread; transa and transb are 'N'
  * or 'T'. It returns 0, or a dnl_status: DNL_INVALID is for another letter, a negative size, or a
- * leading dimension shorter than its row. The first call with a shape creates an op, which a cache
+ * leading dimension shorter than its row. Any call may create an op for its shape, which a cache
  * keeps, so this call is not for a real-time thread. Any threads may call it at once. */
 DNNL_LITE_API int dnl_sgemm(char transa, char transb, int64_t m, int64_t n, int64_t k, float alpha,
                             const float *a, int64_t lda, const float *b, int64_t ldb, float beta,
@@ -21748,26 +21748,20 @@ DNNL_LITE_API dnl_op *dnl_brgemm(const dnl_brgemm_desc *desc, dnl_error *error)
 #endif
 
 /* ================================================================================================
- * src/ops/sgemm.h
+ * src/ops/sgemm_plain.h
  * ============================================================================================= */
 
-/* dnl_sgemm: a matmul for each shape, kept in a bounded cache.
+/* A small dnl_sgemm without an op. It takes about twice as long as generated code, but needs no
+ * plan and no pages, which cost as much as hundreds of tiny products.
  *
- * A call has an entry to itself while it runs, so nobody waits: a thread that finds the entry for
- * its shape in use makes another. A table of hints, indexed by shape and thread, leads each thread
- * straight back to the entry that it used last. Scratch is lent to a call rather than kept by its
- * op, so an entry costs only a few pages, and shapes that take turns find it in cache. */
-#ifndef DNL_OPS_SGEMM_H
-#define DNL_OPS_SGEMM_H
-
-enum {
-    /* A miss costs as much as a product of 100 x 100 matrices, so there is room for a size that
-     * varies from call to call, or for many threads. */
-    DNL_SGEMM_ENTRIES = 1024,
-    DNL_SGEMM_WINDOW = 64,  /* the entries where one shape may be, which bounds a search */
-    DNL_SGEMM_HINTS = 8192, /* many more than entries, so that few collide */
-    DNL_SGEMM_BUFFERS = 64
-};
+ * A shape may be done here in one call and by its op in the next, and the bits must not change. So
+ * a rule, far quicker than planning, picks one of two orders for its sums, and both keep to it:
+ *
+ *     DNL_METHOD_BROADCAST    fused multiplies, one after the other along k
+ *     DNL_METHOD_DOT          the same in each lane of the generated code, then a tree of the lanes
+ */
+#ifndef DNL_OPS_SGEMM_PLAIN_H
+#define DNL_OPS_SGEMM_PLAIN_H
 
 /* Alpha is a live operand, so an op depends only on which of these it is. */
 enum { DNL_ALPHA_ZERO, DNL_ALPHA_ONE, DNL_ALPHA_OTHER };
@@ -21786,6 +21780,275 @@ typedef struct dnl_sgemm_operands {
     float *c;
 } dnl_sgemm_operands;
 
+/* One of the three matrices, with strides in elements. */
+typedef struct dnl_sgemm_matrix {
+    int64_t rows, cols, row, col;
+} dnl_sgemm_matrix;
+
+static inline bool dnl_sgemm_lay_out(dnl_sgemm_matrix *x, uint64_t letter, int64_t rows,
+                                     int64_t cols, int64_t ld)
+{
+    char lower = (char)((letter & 0xff) | ('a' - 'A'));
+    bool transposed = lower != 'n';
+    dnl_sgemm_matrix matrix = {rows, cols, transposed ? 1 : ld, transposed ? ld : 1};
+    *x = matrix;
+    return (lower == 'n' || lower == 't' || lower == 'c') && rows >= 0 && cols >= 0 &&
+           ld >= (transposed ? rows : cols);
+}
+
+/* Fills in A, B and C. Returns false if BLAS would refuse the arguments. */
+static inline bool dnl_sgemm_matrices(const dnl_sgemm_key *key, dnl_sgemm_matrix x[3])
+{
+    return dnl_sgemm_lay_out(&x[0], key->forms, key->m, key->k, key->lda) &&
+           dnl_sgemm_lay_out(&x[1], key->forms >> 8, key->k, key->n, key->ldb) &&
+           dnl_sgemm_lay_out(&x[2], 'N', key->m, key->n, key->ldc);
+}
+
+/* ---- Which shapes ---------------------------------------------------------------------------- */
+
+enum {
+    DNL_PLAIN_MOST_K = 128,    /* a panel of B is then 8 KB of stack */
+    DNL_PLAIN_MOST_SIDE = 256, /* either factor then fits in L2, so that no plan cuts k */
+    DNL_PLAIN_MOST_LEADING = 1 << 24,
+    DNL_PLAIN_MOST_WORK = 1 << 21 /* multiplies: with more, an op repays its first call */
+};
+
+/* The order of a valid shape's sums, or DNL_METHOD_MAP if it always has an op, in any order. */
+static inline dnl_method dnl_sgemm_order(const dnl_sgemm_key *key, const dnl_sgemm_matrix x[3])
+{
+    int64_t m = key->m, n = key->n, k = key->k;
+    if (!DNL_PORTABLE_AVX2 || key->forms >> 16 == DNL_ALPHA_ZERO || k > DNL_PLAIN_MOST_K ||
+        dnl_max(m, n) > DNL_PLAIN_MOST_SIDE || m * n * k == 0 || m * n * k > DNL_PLAIN_MOST_WORK ||
+        (key->lda | key->ldb | key->ldc) >= DNL_PLAIN_MOST_LEADING)
+        return DNL_METHOD_MAP;
+    /* k goes in the lanes if it is adjacent in the larger factor, and the other is thin. If it is
+     * adjacent in both, that also saves a transposition. The planner seldom does better. */
+    bool along_a = x[0].col == 1, along_b = x[1].row == 1;
+    bool dots = (along_a & ((n == 1) | (8 * n < k))) | (along_b & ((m == 1) | (8 * m < k))) |
+                (along_a & along_b & ((m * n <= 4 * k) | (5 * dnl_min(m, n) <= k)));
+    if (dots && k > 1)
+        return DNL_METHOD_DOT;
+    /* A few long sums would wait for their own multiplies, so they need an op's several chains. */
+    return m * n <= 64 && k > 48 ? DNL_METHOD_MAP : DNL_METHOD_BROADCAST;
+}
+
+/* ---- The op that keeps to an order ----------------------------------------------------------- */
+
+typedef struct dnl_ordered_desc {
+    dnl_matmul_desc matmul;
+    dnl_method order;
+} dnl_ordered_desc;
+
+/* Stands before the real back end, prices the other methods out, and allows one chain of sums. */
+typedef struct dnl_ordered_backend {
+    dnl_backend base, *real;
+    dnl_method order;
+} dnl_ordered_backend;
+
+static bool dnl_ordered_tile(const dnl_backend *base, const dnl_product *product, dnl_tile *tile)
+{
+    const dnl_ordered_backend *self = (const dnl_ordered_backend *)base;
+    bool offered = self->real->tile(self->real, product, tile);
+    tile->chains = 1;
+    tile->cycles += product->method == self->order ? 0 : 1e30;
+    return offered;
+}
+
+static void dnl_ordered_build(dnl_backend *base, const dnl_kernel_desc *desc, dnl_kernel *kernel)
+{
+    dnl_backend *real = ((dnl_ordered_backend *)base)->real;
+    real->build(real, desc, kernel);
+}
+
+DNL_COLD static bool dnl_ordered_recipe(dnl_setup *s, const void *descriptor)
+{
+    const dnl_ordered_desc *desc = (const dnl_ordered_desc *)descriptor;
+    dnl_ordered_backend ordered = {*s->backend, s->backend, desc->order};
+    ordered.base.tile = dnl_ordered_tile;
+    ordered.base.build = dnl_ordered_build;
+    if (desc->order != DNL_METHOD_MAP)
+        s->backend = &ordered.base;
+    bool valid = dnl_matmul_recipe(s, &desc->matmul);
+    s->backend = ordered.real;
+    return valid;
+}
+
+/* ---- The product ----------------------------------------------------------------------------- */
+
+/* About how many more cycles it takes than an op, with each sum spread over so many lanes. */
+static inline int32_t dnl_sgemm_loss(const dnl_sgemm_key *key, int lanes)
+{
+    enum { A_CALL = 150, A_LANE = 40, MULTIPLIES_A_CYCLE = 24 };
+    int32_t sums = (int32_t)(key->m * key->n);
+    return A_CALL + (lanes - 1) * (A_LANE + sums) + sums * (int32_t)key->k / MULTIPLIES_A_CYCLE;
+}
+
+/* Whether the pointers are there, and C lies clear of the others. If not, an op looks closer. */
+static inline bool dnl_sgemm_lies_apart(const dnl_sgemm_matrix x[3], const dnl_sgemm_operands *o)
+{
+    uintptr_t start[] = {(uintptr_t)o->a, (uintptr_t)o->b, (uintptr_t)o->c}, end[3];
+    DNL_UNROLL
+    for (int i = 0; i < 3; i++)
+        end[i] =
+            start[i] + 4 * (uintptr_t)((x[i].rows - 1) * x[i].row + (x[i].cols - 1) * x[i].col + 1);
+    return o->a && o->b && o->c && (end[0] <= start[2] || end[2] <= start[0]) &&
+           (end[1] <= start[2] || end[2] <= start[1]);
+}
+
+#if DNL_PORTABLE_AVX2
+enum {
+    DNL_PLAIN_COLS = 16,
+    DNL_PLAIN_SUMS = (int)DNL_PORTABLE_MR * DNL_PLAIN_COLS,
+    DNL_PLAIN_MOST_LANES = 16
+};
+
+DNL_FOR_AVX2 static inline void dnl_sgemm_add(float *to, const float *more, int size, int step)
+{
+    DNL_ROLLED
+    for (int at = 0; at < size; at += step)
+        *(dnl_loose_f32x8 *)(to + at) += *(const dnl_loose_f32x8 *)(more + at);
+}
+
+/* Sums a tile into sums[0] as x86/dot.h does on so many lanes: each lane's share of k by itself,
+ * and then pairs of lanes that are 2, 1, 4 and 8 apart. */
+DNL_FOR_AVX2 static void dnl_sgemm_sum_lanes(dnl_outer_tile tile, int lanes,
+                                             float (*sums)[DNL_PLAIN_SUMS])
+{
+    static const int distances[] = {2, 1, 4, 8};
+    const int k = (int)tile.k, used = (int)dnl_min(lanes, k), size = tile.rows * DNL_PLAIN_COLS;
+    const int step = tile.vectors == 1 ? (int)DNL_PLAIN_COLS : 8;
+    const int64_t a_k = tile.a_k, b_k = tile.b_k;
+    tile.a_k *= lanes;
+    tile.b_k *= lanes;
+    for (int lane = 0; lane < used; lane++, tile.a += a_k, tile.b += b_k) {
+        tile.k = (k - lane + lanes - 1) >> (lanes == 8 ? 3 : 4);
+        tile.to.start = (char *)sums[lane];
+        dnl_run_outer_tile(&tile, true);
+    }
+    DNL_ROLLED
+    for (int level = 0, merged = 0; level < DNL_COUNT(distances); level++) {
+        merged |= distances[level];
+        for (int lane = 0; lane + distances[level] < used; lane = ((lane | merged) + 1) & ~merged)
+            dnl_sgemm_add(sums[lane], sums[lane + distances[level]], size, step);
+    }
+    static const float zeros[DNL_PLAIN_SUMS] = {0};
+    if (k & (lanes - 1)) /* the idle lanes of the last step matter only to the sign of a zero */
+        dnl_sgemm_add(sums[0], zeros, size, step);
+}
+
+/* c = alpha * sums + beta * c, rounded as the op's post-ops round it. */
+DNL_FOR_AVX2 static void dnl_sgemm_finish(dnl_grid c, const float *sums, int rows, int64_t cols,
+                                          float alpha, float beta)
+{
+    dnl_vector betas, sum, old;
+    dnl_vector_splat(&betas, dnl_float_bits(beta), true);
+    for (int row = 0; row < rows; row++, sums += DNL_PLAIN_COLS) {
+        float *to = (float *)(void *)(c.start + row * c.row);
+        int64_t col = 0;
+        DNL_ROLLED
+        for (; col + 8 <= cols; col += 8) {
+            dnl_vector_load(&sum, (const char *)(sums + col), true);
+            if (alpha != 1)
+                sum.ymm *= alpha;
+            if (beta != 0) {
+                dnl_vector_load(&old, (const char *)(to + col), true);
+                dnl_vector_multiply_add(&sum, &old, &betas, true);
+            }
+            dnl_vector_store((char *)(to + col), &sum, true);
+        }
+        DNL_ROLLED
+        for (; col < cols; col++) {
+            float value = alpha != 1 ? sums[col] * alpha : sums[col];
+            if (beta != 0)
+                __asm__("vfmadd231ss {%2, %1, %0|%0, %1, %2}"
+                        : "+x"(value)
+                        : "x"(to[col]), "x"(beta));
+            to[col] = value;
+        }
+    }
+}
+
+/* Goes down one or two vectors of columns at a time. The last overlap those before them. `lanes` is
+ * 1 for sums in the order of k. */
+static void dnl_sgemm_plainly(const dnl_sgemm_matrix x[3], const dnl_sgemm_operands *o, float beta,
+                              int lanes)
+{
+    const int64_t m = x[2].rows, n = x[2].cols, line = 4 * DNL_PLAIN_COLS;
+    const bool stages = n < 8 || x[1].col != 1,
+               finishes = n < 8 || lanes > 1 || o->alpha != 1 || beta != 0;
+    float panel[(int)DNL_PLAIN_MOST_K * DNL_PLAIN_COLS], sums[DNL_PLAIN_MOST_LANES][DNL_PLAIN_SUMS];
+    const dnl_grid held = {(char *)sums, line, 4}, zero = {NULL, 0, 4};
+    dnl_outer_tile tile = {NULL, NULL, 4 * x[0].row, 4 * x[0].col, 4 * x[1].row, NULL, x[0].cols,
+                           0,    0,    false,        zero,         held};
+
+    for (int64_t col = 0, width; col < n; col += width) {
+        tile.vectors = n >= DNL_PLAIN_COLS && n - col > 8 ? 2 : 1;
+        width = dnl_min(n, 8 * tile.vectors);
+        int64_t first = dnl_min(col, n - width), done = finishes ? col - first : 0;
+        tile.b = (const char *)(o->b + first * x[1].col);
+        if (stages) {
+            dnl_grid b = {(char *)(uintptr_t)tile.b, 4 * x[1].row, 4 * x[1].col};
+            dnl_grid staged = {(char *)panel, 32 * tile.vectors, 4};
+            dnl_move copy = {staged, b, 4, 4, false, tile.k, width};
+            if (n < 8)
+                memset(panel, 0, (size_t)(tile.k * staged.row));
+            dnl_run_move(&copy, true);
+            tile.b = staged.start;
+            tile.b_k = staged.row;
+        }
+        for (int64_t row = 0; row < m; row += tile.rows) {
+            dnl_grid c = {(char *)(o->c + row * x[2].row + first + done), 4 * x[2].row, 4};
+            tile.a = (const char *)(o->a + row * x[0].row);
+            tile.rows = (int)dnl_min(DNL_PORTABLE_MR, m - row);
+            tile.to = finishes ? held : c;
+            if (lanes > 1)
+                dnl_sgemm_sum_lanes(tile, lanes, sums);
+            else
+                dnl_run_outer_tile(&tile, true);
+            if (finishes)
+                dnl_sgemm_finish(c, sums[0] + done, tile.rows, width - done, o->alpha, beta);
+        }
+    }
+}
+#else
+static void dnl_sgemm_plainly(const dnl_sgemm_matrix x[3], const dnl_sgemm_operands *o, float beta,
+                              int lanes)
+{
+    (void)x, (void)o, (void)beta, (void)lanes;
+}
+#endif
+
+#endif
+
+/* ================================================================================================
+ * src/ops/sgemm.h
+ * ============================================================================================= */
+
+/* dnl_sgemm: a matmul for each shape, kept in a bounded cache.
+ *
+ * A call has an entry to itself while it runs, so nobody waits: a thread that finds the entry for
+ * its shape in use makes another. A table of hints, indexed by shape and thread, leads each thread
+ * straight back to the entry that it used last. Scratch is lent to a call rather than kept by its
+ * op, so an entry costs only a few pages, and shapes that take turns find it in cache.
+ *
+ * A small shape starts without an op. What that loses is added to its thread's debt, and whichever
+ * call takes the debt past the price of an op gets one. So the shapes that cost most get theirs
+ * first, and those that never come back waste only a share of the time. */
+#ifndef DNL_OPS_SGEMM_H
+#define DNL_OPS_SGEMM_H
+
+enum {
+    /* A miss costs as much as a product of 100 x 100 matrices, so there is room for a size that
+     * varies from call to call, or for many threads. */
+    DNL_SGEMM_ENTRIES = 1024,
+    DNL_SGEMM_WINDOW = 64,  /* the entries where one shape may be, which bounds a search */
+    DNL_SGEMM_HINTS = 8192, /* many more than entries, so that few collide */
+    DNL_SGEMM_BUFFERS = 64
+};
+
+/* The cycles that an op costs, three times over, which limits that share. */
+enum { DNL_SGEMM_PRICE = 250000 };
+
 typedef struct dnl_sgemm_entry {
     dnl_atomic taken;
     dnl_atomic hash; /* of the key, or 0 if there is no op */
@@ -21800,6 +22063,7 @@ typedef struct dnl_sgemm_entry {
 /* Scratch, which grows to the most that a call has needed. */
 typedef struct dnl_sgemm_buffer {
     dnl_atomic taken;
+    dnl_atomic debt; /* of the threads that start their search here */
     size_t bytes;
     char *memory;
     dnl_arena arena;
@@ -21809,52 +22073,36 @@ typedef struct dnl_sgemm_buffer {
 /* Time goes by misses, so that a hit writes nothing that other threads read. */
 static struct {
     dnl_atomic misses;
+    dnl_atomic lanes; /* in the generated code of the latest op, or 0 if it has none */
     dnl_atomic hints[DNL_SGEMM_HINTS];
+    dnl_atomic tallies[DNL_SGEMM_HINTS]; /* of the entries, by hash: a 0 saves a search */
     dnl_sgemm_entry entries[DNL_SGEMM_ENTRIES];
     dnl_sgemm_buffer buffers[DNL_SGEMM_BUFFERS];
 } dnl_sgemm_cache;
 
 /* ---- From arguments to an op ----------------------------------------------------------------- */
 
-static bool dnl_sgemm_transposes(char letter)
+DNL_COLD static dnl_op *dnl_sgemm_create(const dnl_sgemm_key *key, const dnl_sgemm_matrix x[3],
+                                         dnl_error *error)
 {
-    return letter == 'T' || letter == 't' || letter == 'C' || letter == 'c';
-}
-
-static bool dnl_sgemm_matrix(dnl_tensor *matrix, char letter, int64_t rows, int64_t cols,
-                             int64_t ld)
-{
-    bool transposed = dnl_sgemm_transposes(letter);
-    if (!transposed && letter != 'N' && letter != 'n')
-        return false;
-    if (rows < 0 || cols < 0 || ld < (transposed ? rows : cols))
-        return false;
-    *matrix = DNL_TENSOR(DNL_F32, rows, cols);
-    *matrix = transposed ? DNL_STRIDED(*matrix, 1, ld) : DNL_STRIDED(*matrix, ld, 1);
-    return true;
-}
-
-/* Returns false if BLAS would refuse the arguments. */
-static bool dnl_sgemm_describe(const dnl_sgemm_key *key, dnl_matmul_desc *desc)
-{
-    char transa = (char)(key->forms & 0xff), transb = (char)(key->forms >> 8 & 0xff);
     uint32_t alpha = (uint32_t)(key->forms >> 16);
     float beta = dnl_as_float((uint32_t)key->beta);
+    dnl_ordered_desc ordered;
+    dnl_matmul_desc *desc = &ordered.matmul;
+    dnl_tensor *tensors[] = {&desc->src, &desc->weights, &desc->dst};
 
-    DNL_CLEAR(*desc);
+    DNL_CLEAR(ordered);
+    ordered.order = dnl_sgemm_order(key, x);
     desc->options.caller_scratch = true;
-    if (!dnl_sgemm_matrix(&desc->src, transa, key->m, key->k, key->lda) ||
-        !dnl_sgemm_matrix(&desc->weights, transb, key->k, key->n, key->ldb) ||
-        !dnl_sgemm_matrix(&desc->dst, 'N', key->m, key->n, key->ldc))
-        return false;
-
+    for (int i = 0; i < 3; i++)
+        *tensors[i] = DNL_STRIDED(DNL_TENSOR(DNL_F32, x[i].rows, x[i].cols), x[i].row, x[i].col);
     if (alpha == DNL_ALPHA_ZERO || key->k == 0) /* then no NaN may come from A, B or alpha */
         desc->src.shape[1] = desc->weights.shape[0] = 0;
     else if (alpha == DNL_ALPHA_OTHER)
         desc->post[0] = dnl_binary(DNL_MUL, DNL_TENSOR(DNL_F32, 1));
     if (beta != 0)
         desc->post[1] = dnl_sum(beta);
-    return true;
+    return dnl_create("matmul", dnl_ordered_recipe, &ordered, &desc->options, error);
 }
 
 /* Whether the call leaves C as it is. */
@@ -21933,6 +22181,11 @@ static inline dnl_sgemm_entry *dnl_sgemm_place(int32_t hash, int i)
     return &dnl_sgemm_cache.entries[(first + i) % DNL_SGEMM_ENTRIES];
 }
 
+static inline dnl_atomic *dnl_sgemm_tally(int32_t hash)
+{
+    return &dnl_sgemm_cache.tallies[dnl_sgemm_spread((uint32_t)hash, DNL_SGEMM_HINTS)];
+}
+
 /* Takes the entry if it is free and holds the op for `key`. */
 static inline bool dnl_sgemm_take_match(dnl_sgemm_entry *entry, const dnl_sgemm_key *key)
 {
@@ -21979,7 +22232,9 @@ DNL_COLD static void dnl_sgemm_replace(dnl_sgemm_entry *entry, dnl_op *op, const
     entry->args.scratch_bytes = dnl_inspect(op).scratch_bytes;
     if (op)
         entry->key = *key;
-    dnl_atomic_store(&entry->hash, op ? dnl_sgemm_hash(key) : 0);
+    int32_t hash = op ? dnl_sgemm_hash(key) : 0, old = dnl_atomic_exchange(&entry->hash, hash);
+    dnl_atomic_add(dnl_sgemm_tally(hash), hash != 0);
+    dnl_atomic_add(dnl_sgemm_tally(old), -(old != 0));
 }
 
 /* Runs a taken entry, and gives it back. */
@@ -22011,18 +22266,29 @@ static dnl_status dnl_sgemm_run_and_hint(dnl_sgemm_entry *entry, const dnl_sgemm
     return dnl_sgemm_run(entry, operands);
 }
 
-DNL_COLD static dnl_status dnl_sgemm_miss(const dnl_sgemm_key *key,
+/* Returns false, and clears the debt, if it is time for an op. */
+static inline bool dnl_sgemm_borrow(int32_t cycles)
+{
+    int buffer = dnl_sgemm_spread(dnl_sgemm_thread(), DNL_SGEMM_BUFFERS);
+    dnl_atomic *debt = &dnl_sgemm_cache.buffers[buffer].debt;
+    int32_t total = dnl_atomic_load(debt) + cycles;
+    dnl_atomic_store(debt, total < DNL_SGEMM_PRICE ? total : 0);
+    return total < DNL_SGEMM_PRICE;
+}
+
+DNL_COLD static dnl_status dnl_sgemm_miss(const dnl_sgemm_key *key, const dnl_sgemm_matrix x[3],
                                           const dnl_sgemm_operands *operands, dnl_atomic *hint)
 {
-    dnl_matmul_desc desc;
-    if (!dnl_sgemm_describe(key, &desc))
-        return DNL_INVALID;
     if (dnl_sgemm_does_nothing(key))
         return DNL_OK;
     dnl_error error;
-    dnl_op *op = dnl_matmul(&desc, &error);
+    dnl_op *op = dnl_sgemm_create(key, x, &error);
     if (!op)
         return error.status;
+    dnl_isa isa = op->info.isa;
+    dnl_atomic_store(&dnl_sgemm_cache.lanes, isa == DNL_ISA_PORTABLE ? 0
+                                             : isa == DNL_ISA_AVX2   ? 8
+                                                                     : 16);
 
     dnl_sgemm_entry *entry = dnl_sgemm_take_oldest(dnl_sgemm_hash(key));
     if (entry) {
@@ -22035,7 +22301,7 @@ DNL_COLD static dnl_status dnl_sgemm_miss(const dnl_sgemm_key *key,
     DNL_CLEAR(spare);
     dnl_sgemm_replace(&spare, op, key);
     dnl_status status = dnl_sgemm_run(&spare, operands);
-    dnl_destroy(op);
+    dnl_sgemm_replace(&spare, NULL, NULL);
     return status;
 }
 
@@ -22043,12 +22309,24 @@ DNL_COLD static dnl_status dnl_sgemm_miss(const dnl_sgemm_key *key,
 static dnl_status dnl_sgemm_search(dnl_sgemm_key key, dnl_sgemm_operands operands, dnl_atomic *hint)
 {
     int32_t hash = dnl_sgemm_hash(&key);
-    for (int i = 0; i < DNL_SGEMM_WINDOW; i++) {
+    int window = dnl_atomic_load(dnl_sgemm_tally(hash)) ? (int)DNL_SGEMM_WINDOW : 0;
+    for (int i = 0; i < window; i++) {
         dnl_sgemm_entry *entry = dnl_sgemm_place(hash, i);
         if (dnl_atomic_load(&entry->hash) == hash && dnl_sgemm_take_match(entry, &key))
             return dnl_sgemm_run_and_hint(entry, &operands, hint);
     }
-    return dnl_sgemm_miss(&key, &operands, hint);
+
+    dnl_sgemm_matrix x[3];
+    if (!dnl_sgemm_matrices(&key, x))
+        return DNL_INVALID;
+    dnl_method order = dnl_sgemm_order(&key, x);
+    int op_lanes = dnl_atomic_load(&dnl_sgemm_cache.lanes),
+        lanes = order == DNL_METHOD_DOT ? op_lanes : 1;
+    if (order == DNL_METHOD_MAP || !op_lanes || !dnl_sgemm_lies_apart(x, &operands) ||
+        !dnl_sgemm_borrow(dnl_sgemm_loss(&key, lanes)))
+        return dnl_sgemm_miss(&key, x, &operands, hint);
+    dnl_sgemm_plainly(x, &operands, dnl_as_float((uint32_t)key.beta), lanes);
+    return DNL_OK;
 }
 
 DNNL_LITE_API int dnl_sgemm(char transa, char transb, int64_t m, int64_t n, int64_t k, float alpha,
@@ -22062,7 +22340,7 @@ DNNL_LITE_API int dnl_sgemm(char transa, char transb, int64_t m, int64_t n, int6
 
     dnl_atomic *hint = dnl_sgemm_hint(&key);
     dnl_sgemm_entry *entry = &dnl_sgemm_cache.entries[dnl_atomic_load(hint)];
-    if (dnl_sgemm_take_match(entry, &key))
+    if (dnl_atomic_load(&entry->hash) == dnl_sgemm_hash(&key) && dnl_sgemm_take_match(entry, &key))
         return dnl_sgemm_run(entry, &operands);
     return dnl_sgemm_search(key, operands, hint);
 }

@@ -628,7 +628,7 @@ DNNL_LITE_API dnl_status dnl_brgemm_strided(dnl_op *op, const dnl_args *args, in
 
 /* C = alpha * op(A) * op(B) + beta * C, row-major, on the calling thread; transa and transb are 'N'
  * or 'T'. It returns 0, or a dnl_status: DNL_INVALID is for another letter, a negative size, or a
- * leading dimension shorter than its row. The first call with a shape creates an op, which a cache
+ * leading dimension shorter than its row. Any call may create an op for its shape, which a cache
  * keeps, so this call is not for a real-time thread. Any threads may call it at once. */
 DNNL_LITE_API int dnl_sgemm(char transa, char transb, int64_t m, int64_t n, int64_t k, float alpha,
                             const float *a, int64_t lda, const float *b, int64_t ldb, float beta,

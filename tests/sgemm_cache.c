@@ -3,11 +3,19 @@
 #define DNNL_LITE_IMPLEMENTATION
 #include "check.h"
 
+/* At the price, the next shape that has no op gets one. */
+static void set_debts(int32_t debt)
+{
+    for (int i = 0; i < DNL_SGEMM_BUFFERS; i++)
+        dnl_atomic_store(&dnl_sgemm_cache.buffers[i].debt, debt);
+}
+
 /* Multiplies 1 x 1 matrices, with `shape` as their leading dimension. Returns whether it missed. */
 static bool sgemm_misses(int shape, float alpha)
 {
     int32_t before = dnl_atomic_load(&dnl_sgemm_cache.misses);
     float a = 2, b = 3, c = 0;
+    set_debts(DNL_SGEMM_PRICE);
     CHECK(dnl_sgemm('N', 'N', 1, 1, 1, alpha, &a, shape, &b, shape, 0, &c, shape) == 0);
     CHECK(c == 6 * alpha);
     return dnl_atomic_load(&dnl_sgemm_cache.misses) != before;
@@ -77,6 +85,7 @@ static void square(int n)
     static float ones[MOST * MOST], c[MOST * MOST];
     for (int i = 0; i < n * n; i++)
         ones[i] = 1;
+    set_debts(DNL_SGEMM_PRICE);
     CHECK(dnl_sgemm('T', 'T', n, n, n, 1, ones, n, ones, n, 0, c, n) == 0);
     CHECK(c[0] == (float)n && c[n * n - 1] == (float)n);
 }
@@ -98,6 +107,68 @@ static void sgemm_shares_scratch_among_shapes(void)
     dnl_sgemm_release();
 }
 
+/* Whether small shapes do without an op here. It takes one op to find out. */
+static bool has_plain_products(void)
+{
+    sgemm_misses(1, 2);
+    dnl_sgemm_release();
+    if (!DNL_PORTABLE_AVX2 || !dnl_atomic_load(&dnl_sgemm_cache.lanes))
+        check_skip("every shape has an op");
+    return check_state.outcome != CHECK_SKIPPED;
+}
+
+static void sgemm_makes_an_op_once_it_would_pay(void)
+{
+    float a = 2, b = 3, c = 0;
+    int calls = 0;
+    if (!has_plain_products())
+        return;
+    set_debts(0);
+    for (; ops_kept() == 0 && CHECK(calls < 5000); calls++)
+        CHECK(dnl_sgemm('N', 'N', 1, 1, 1, 1, &a, 1, &b, 1, 1, &c, 1) == 0);
+    CHECK(calls > 500 && c == 6 * (float)calls);
+    dnl_sgemm_release();
+}
+
+static void check_bits_with_and_without_an_op(int most)
+{
+    enum { ROOM = (DNL_PLAIN_MOST_SIDE + 3) * (DNL_PLAIN_MOST_SIDE + 3) };
+    static const float alphas[] = {1, 1, -0.3f}, betas[] = {0, 0, 1, 0.7f};
+    static float a[ROOM], b[ROOM], c[2][ROOM];
+    char ta = one_in(2) ? 'N' : 'T', tb = one_in(2) ? 'N' : 'T';
+    int m = random_int(1, one_in(3) ? 4 : most), n = random_int(1, one_in(3) ? 4 : most);
+    int k =
+        random_int(1, (int)dnl_min(dnl_min(most, DNL_PLAIN_MOST_K), DNL_PLAIN_MOST_WORK / m / n));
+    int gap = one_in(2) ? 0 : 3, lda = (ta == 'N' ? k : m) + gap, ldb = (tb == 'N' ? n : k) + gap;
+    float alpha = RANDOM_OF(alphas), beta = RANDOM_OF(betas);
+    bool underflows = one_in(8); /* every product is then -0 */
+    int count = (most + 4) * (most + 2);
+    for (int i = 0; i < count; i++) {
+        a[i] = underflows ? 1e-30f : (float)random_int(-9999, 9999) / 777;
+        b[i] = underflows ? -1e-30f : (float)random_int(-9999, 9999) / 777;
+        c[0][i] = c[1][i] = (float)random_int(-9999, 9999) / 777;
+    }
+    for (int ops = 0; ops < 2; ops++) {
+        set_debts(ops ? DNL_SGEMM_PRICE : -DNL_SGEMM_PRICE);
+        CHECK(dnl_sgemm(ta, tb, m, n, k, alpha, a, lda, b, ldb, beta, c[ops], n + gap) == 0);
+        CHECK(ops_kept() == ops || (m * n <= 64 && k > 48)); /* those may always have one */
+    }
+    CHECK_THAT(memcmp(c[0], c[1], (size_t)count * sizeof(float)) == 0,
+               "%c%c m=%d n=%d k=%d alpha=%g beta=%g gap=%d", ta, tb, m, n, k, alpha, beta, gap);
+    dnl_sgemm_release();
+}
+
+static void sgemm_gives_the_same_bits_with_and_without_an_op(void)
+{
+    dnl_cpu usual = *dnl_host_cpu();
+    for (int round = 0; round < 2 && has_plain_products(); round++) {
+        for (int i = 0; i < 600; i++)
+            check_bits_with_and_without_an_op(i < 400 ? 24 : i < 570 ? 130 : DNL_PLAIN_MOST_SIDE);
+        dnl_host.features &= ~(unsigned)DNL_CPU_AVX512;
+    }
+    dnl_host = usual;
+}
+
 int main(int argc, char **argv)
 {
     check_begin(argc, argv);
@@ -105,5 +176,7 @@ int main(int argc, char **argv)
     RUN(sgemm_forgets_the_least_recent_shapes);
     RUN(sgemm_shares_scratch_among_shapes);
     RUN(sgemm_leaves_taken_entries_alone);
+    RUN(sgemm_makes_an_op_once_it_would_pay);
+    RUN(sgemm_gives_the_same_bits_with_and_without_an_op);
     return check_end();
 }

@@ -132,6 +132,7 @@ void time_sgemm(const settings *s)
         time_changes(s, forms[0], MANY, sizes[i], true);
         for (int form = 0; form < COUNT(forms); form += 2)
             time_changes(s, forms[form], MANY, sizes[i], false);
-        time_changes(s, forms[0], TOO_MANY, sizes[i], false);
+        for (int form = 0; form < COUNT(forms); form += 2)
+            time_changes(s, forms[form], TOO_MANY, sizes[i], false);
     }
 }

@@ -3,12 +3,16 @@
  * A call has an entry to itself while it runs, so nobody waits: a thread that finds the entry for
  * its shape in use makes another. A table of hints, indexed by shape and thread, leads each thread
  * straight back to the entry that it used last. Scratch is lent to a call rather than kept by its
- * op, so an entry costs only a few pages, and shapes that take turns find it in cache. */
+ * op, so an entry costs only a few pages, and shapes that take turns find it in cache.
+ *
+ * A small shape starts without an op. What that loses is added to its thread's debt, and whichever
+ * call takes the debt past the price of an op gets one. So the shapes that cost most get theirs
+ * first, and those that never come back waste only a share of the time. */
 #ifndef DNL_OPS_SGEMM_H
 #define DNL_OPS_SGEMM_H
 
 #include "../platform/atomic.h"
-#include "../platform/pages.h"
+#include "sgemm_plain.h"
 
 enum {
     /* A miss costs as much as a product of 100 x 100 matrices, so there is room for a size that
@@ -19,22 +23,8 @@ enum {
     DNL_SGEMM_BUFFERS = 64
 };
 
-/* Alpha is a live operand, so an op depends only on which of these it is. */
-enum { DNL_ALPHA_ZERO, DNL_ALPHA_ONE, DNL_ALPHA_OTHER };
-
-/* A call's arguments as given. Only valid ones are cached, so a hit needs no checks. */
-typedef struct dnl_sgemm_key {
-    int64_t m, n, k, lda, ldb, ldc;
-    /* Whole words, since compilers join two narrow fields through memory, which stalls. */
-    uint64_t beta;  /* its bits */
-    uint64_t forms; /* from the low byte up: transa, transb and the kind of alpha */
-} dnl_sgemm_key;
-
-typedef struct dnl_sgemm_operands {
-    float alpha;
-    const float *a, *b;
-    float *c;
-} dnl_sgemm_operands;
+/* The cycles that an op costs, three times over, which limits that share. */
+enum { DNL_SGEMM_PRICE = 250000 };
 
 typedef struct dnl_sgemm_entry {
     dnl_atomic taken;
@@ -50,6 +40,7 @@ typedef struct dnl_sgemm_entry {
 /* Scratch, which grows to the most that a call has needed. */
 typedef struct dnl_sgemm_buffer {
     dnl_atomic taken;
+    dnl_atomic debt; /* of the threads that start their search here */
     size_t bytes;
     char *memory;
     dnl_arena arena;
@@ -59,52 +50,36 @@ typedef struct dnl_sgemm_buffer {
 /* Time goes by misses, so that a hit writes nothing that other threads read. */
 static struct {
     dnl_atomic misses;
+    dnl_atomic lanes; /* in the generated code of the latest op, or 0 if it has none */
     dnl_atomic hints[DNL_SGEMM_HINTS];
+    dnl_atomic tallies[DNL_SGEMM_HINTS]; /* of the entries, by hash: a 0 saves a search */
     dnl_sgemm_entry entries[DNL_SGEMM_ENTRIES];
     dnl_sgemm_buffer buffers[DNL_SGEMM_BUFFERS];
 } dnl_sgemm_cache;
 
 /* ---- From arguments to an op ----------------------------------------------------------------- */
 
-static bool dnl_sgemm_transposes(char letter)
+DNL_COLD static dnl_op *dnl_sgemm_create(const dnl_sgemm_key *key, const dnl_sgemm_matrix x[3],
+                                         dnl_error *error)
 {
-    return letter == 'T' || letter == 't' || letter == 'C' || letter == 'c';
-}
-
-static bool dnl_sgemm_matrix(dnl_tensor *matrix, char letter, int64_t rows, int64_t cols,
-                             int64_t ld)
-{
-    bool transposed = dnl_sgemm_transposes(letter);
-    if (!transposed && letter != 'N' && letter != 'n')
-        return false;
-    if (rows < 0 || cols < 0 || ld < (transposed ? rows : cols))
-        return false;
-    *matrix = DNL_TENSOR(DNL_F32, rows, cols);
-    *matrix = transposed ? DNL_STRIDED(*matrix, 1, ld) : DNL_STRIDED(*matrix, ld, 1);
-    return true;
-}
-
-/* Returns false if BLAS would refuse the arguments. */
-static bool dnl_sgemm_describe(const dnl_sgemm_key *key, dnl_matmul_desc *desc)
-{
-    char transa = (char)(key->forms & 0xff), transb = (char)(key->forms >> 8 & 0xff);
     uint32_t alpha = (uint32_t)(key->forms >> 16);
     float beta = dnl_as_float((uint32_t)key->beta);
+    dnl_ordered_desc ordered;
+    dnl_matmul_desc *desc = &ordered.matmul;
+    dnl_tensor *tensors[] = {&desc->src, &desc->weights, &desc->dst};
 
-    DNL_CLEAR(*desc);
+    DNL_CLEAR(ordered);
+    ordered.order = dnl_sgemm_order(key, x);
     desc->options.caller_scratch = true;
-    if (!dnl_sgemm_matrix(&desc->src, transa, key->m, key->k, key->lda) ||
-        !dnl_sgemm_matrix(&desc->weights, transb, key->k, key->n, key->ldb) ||
-        !dnl_sgemm_matrix(&desc->dst, 'N', key->m, key->n, key->ldc))
-        return false;
-
+    for (int i = 0; i < 3; i++)
+        *tensors[i] = DNL_STRIDED(DNL_TENSOR(DNL_F32, x[i].rows, x[i].cols), x[i].row, x[i].col);
     if (alpha == DNL_ALPHA_ZERO || key->k == 0) /* then no NaN may come from A, B or alpha */
         desc->src.shape[1] = desc->weights.shape[0] = 0;
     else if (alpha == DNL_ALPHA_OTHER)
         desc->post[0] = dnl_binary(DNL_MUL, DNL_TENSOR(DNL_F32, 1));
     if (beta != 0)
         desc->post[1] = dnl_sum(beta);
-    return true;
+    return dnl_create("matmul", dnl_ordered_recipe, &ordered, &desc->options, error);
 }
 
 /* Whether the call leaves C as it is. */
@@ -183,6 +158,11 @@ static inline dnl_sgemm_entry *dnl_sgemm_place(int32_t hash, int i)
     return &dnl_sgemm_cache.entries[(first + i) % DNL_SGEMM_ENTRIES];
 }
 
+static inline dnl_atomic *dnl_sgemm_tally(int32_t hash)
+{
+    return &dnl_sgemm_cache.tallies[dnl_sgemm_spread((uint32_t)hash, DNL_SGEMM_HINTS)];
+}
+
 /* Takes the entry if it is free and holds the op for `key`. */
 static inline bool dnl_sgemm_take_match(dnl_sgemm_entry *entry, const dnl_sgemm_key *key)
 {
@@ -229,7 +209,9 @@ DNL_COLD static void dnl_sgemm_replace(dnl_sgemm_entry *entry, dnl_op *op, const
     entry->args.scratch_bytes = dnl_inspect(op).scratch_bytes;
     if (op)
         entry->key = *key;
-    dnl_atomic_store(&entry->hash, op ? dnl_sgemm_hash(key) : 0);
+    int32_t hash = op ? dnl_sgemm_hash(key) : 0, old = dnl_atomic_exchange(&entry->hash, hash);
+    dnl_atomic_add(dnl_sgemm_tally(hash), hash != 0);
+    dnl_atomic_add(dnl_sgemm_tally(old), -(old != 0));
 }
 
 /* Runs a taken entry, and gives it back. */
@@ -261,18 +243,29 @@ static dnl_status dnl_sgemm_run_and_hint(dnl_sgemm_entry *entry, const dnl_sgemm
     return dnl_sgemm_run(entry, operands);
 }
 
-DNL_COLD static dnl_status dnl_sgemm_miss(const dnl_sgemm_key *key,
+/* Returns false, and clears the debt, if it is time for an op. */
+static inline bool dnl_sgemm_borrow(int32_t cycles)
+{
+    int buffer = dnl_sgemm_spread(dnl_sgemm_thread(), DNL_SGEMM_BUFFERS);
+    dnl_atomic *debt = &dnl_sgemm_cache.buffers[buffer].debt;
+    int32_t total = dnl_atomic_load(debt) + cycles;
+    dnl_atomic_store(debt, total < DNL_SGEMM_PRICE ? total : 0);
+    return total < DNL_SGEMM_PRICE;
+}
+
+DNL_COLD static dnl_status dnl_sgemm_miss(const dnl_sgemm_key *key, const dnl_sgemm_matrix x[3],
                                           const dnl_sgemm_operands *operands, dnl_atomic *hint)
 {
-    dnl_matmul_desc desc;
-    if (!dnl_sgemm_describe(key, &desc))
-        return DNL_INVALID;
     if (dnl_sgemm_does_nothing(key))
         return DNL_OK;
     dnl_error error;
-    dnl_op *op = dnl_matmul(&desc, &error);
+    dnl_op *op = dnl_sgemm_create(key, x, &error);
     if (!op)
         return error.status;
+    dnl_isa isa = op->info.isa;
+    dnl_atomic_store(&dnl_sgemm_cache.lanes, isa == DNL_ISA_PORTABLE ? 0
+                                             : isa == DNL_ISA_AVX2   ? 8
+                                                                     : 16);
 
     dnl_sgemm_entry *entry = dnl_sgemm_take_oldest(dnl_sgemm_hash(key));
     if (entry) {
@@ -285,7 +278,7 @@ DNL_COLD static dnl_status dnl_sgemm_miss(const dnl_sgemm_key *key,
     DNL_CLEAR(spare);
     dnl_sgemm_replace(&spare, op, key);
     dnl_status status = dnl_sgemm_run(&spare, operands);
-    dnl_destroy(op);
+    dnl_sgemm_replace(&spare, NULL, NULL);
     return status;
 }
 
@@ -293,12 +286,24 @@ DNL_COLD static dnl_status dnl_sgemm_miss(const dnl_sgemm_key *key,
 static dnl_status dnl_sgemm_search(dnl_sgemm_key key, dnl_sgemm_operands operands, dnl_atomic *hint)
 {
     int32_t hash = dnl_sgemm_hash(&key);
-    for (int i = 0; i < DNL_SGEMM_WINDOW; i++) {
+    int window = dnl_atomic_load(dnl_sgemm_tally(hash)) ? (int)DNL_SGEMM_WINDOW : 0;
+    for (int i = 0; i < window; i++) {
         dnl_sgemm_entry *entry = dnl_sgemm_place(hash, i);
         if (dnl_atomic_load(&entry->hash) == hash && dnl_sgemm_take_match(entry, &key))
             return dnl_sgemm_run_and_hint(entry, &operands, hint);
     }
-    return dnl_sgemm_miss(&key, &operands, hint);
+
+    dnl_sgemm_matrix x[3];
+    if (!dnl_sgemm_matrices(&key, x))
+        return DNL_INVALID;
+    dnl_method order = dnl_sgemm_order(&key, x);
+    int op_lanes = dnl_atomic_load(&dnl_sgemm_cache.lanes),
+        lanes = order == DNL_METHOD_DOT ? op_lanes : 1;
+    if (order == DNL_METHOD_MAP || !op_lanes || !dnl_sgemm_lies_apart(x, &operands) ||
+        !dnl_sgemm_borrow(dnl_sgemm_loss(&key, lanes)))
+        return dnl_sgemm_miss(&key, x, &operands, hint);
+    dnl_sgemm_plainly(x, &operands, dnl_as_float((uint32_t)key.beta), lanes);
+    return DNL_OK;
 }
 
 DNNL_LITE_API int dnl_sgemm(char transa, char transb, int64_t m, int64_t n, int64_t k, float alpha,
@@ -312,7 +317,7 @@ DNNL_LITE_API int dnl_sgemm(char transa, char transb, int64_t m, int64_t n, int6
 
     dnl_atomic *hint = dnl_sgemm_hint(&key);
     dnl_sgemm_entry *entry = &dnl_sgemm_cache.entries[dnl_atomic_load(hint)];
-    if (dnl_sgemm_take_match(entry, &key))
+    if (dnl_atomic_load(&entry->hash) == dnl_sgemm_hash(&key) && dnl_sgemm_take_match(entry, &key))
         return dnl_sgemm_run(entry, &operands);
     return dnl_sgemm_search(key, operands, hint);
 }
