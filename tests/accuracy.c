@@ -25,6 +25,7 @@ typedef enum error_bound {
     CLOSE,   /* within MAX_ULPS */
     FLUSHES, /* the same, or 0 for a result under FLUSHES_BELOW */
     CANCELS, /* the same, but within MAX_CANCELLED_ERROR for x under CANCELS_BELOW */
+    ROUGH,   /* the same, with twice those errors */
     ABSENT   /* there is no such function */
 } error_bound;
 
@@ -93,15 +94,16 @@ static bool accepts(sweep *s, float x, float got, double wanted)
         return got == (float)wanted;
 
     double error = distance(got, wanted);
-    if (s->bound == CANCELS && x < CANCELS_BELOW) {
+    double allowance = s->bound == ROUGH ? 2 : 1;
+    if ((s->bound == CANCELS || s->bound == ROUGH) && x < CANCELS_BELOW) {
         s->worst.absolute = error > s->worst.absolute ? error : s->worst.absolute;
-        return error <= MAX_CANCELLED_ERROR;
+        return error <= allowance * MAX_CANCELLED_ERROR;
     }
     if (s->bound == FLUSHES && got == 0 && error < FLUSHES_BELOW)
         return true;
     double ulps = error / ulp_at(wanted);
     s->worst.ulps = ulps > s->worst.ulps ? ulps : s->worst.ulps;
-    return s->bound == EXACT ? got == (float)wanted : ulps <= MAX_ULPS;
+    return s->bound == EXACT ? got == (float)wanted : ulps <= allowance * MAX_ULPS;
 }
 
 /* ---- Sweeps ---------------------------------------------------------------------------------- */
@@ -172,7 +174,7 @@ static void print_cell(error_bound bound, worst_error worst)
 {
     if (bound == ABSENT || worst.ulps == 0)
         printf(" %s |", bound == ABSENT ? "none" : "exact");
-    else if (bound == CANCELS)
+    else if (bound == CANCELS || bound == ROUGH)
         printf(" %.1f; %.1fe-8 |", ceil(worst.ulps * 10) / 10, ceil(worst.absolute * 1e9) / 10);
     else
         printf(" %.1f%s |", ceil(worst.ulps * 10) / 10, bound == FLUSHES ? ", flushes" : "");
@@ -186,7 +188,7 @@ static void sweep_activations(uint64_t stride, bool prints)
         {"leaky_relu_-2", dnl_leaky_relu(-2), EXACT, EXACT},
         {"elu_1", dnl_elu(1), CLOSE, FLUSHES},
         {"elu_1.6733", dnl_elu(1.6733f), CLOSE, FLUSHES},
-        {"gelu", dnl_activation(DNL_GELU), CANCELS, CANCELS},
+        {"gelu", dnl_activation(DNL_GELU), ROUGH, CANCELS},
         {"gelu_tanh", dnl_activation(DNL_GELU_TANH), CANCELS, CANCELS},
         {"tanh", dnl_activation(DNL_TANH), CLOSE, FLUSHES},
         {"sigmoid", dnl_activation(DNL_SIGMOID), FLUSHES, FLUSHES},

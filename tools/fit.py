@@ -88,14 +88,14 @@ def log_weight(f: Array) -> Array:
     return np.asarray(f**2 / np.abs(np.log1p(f)))
 
 
-def gelu_root(h: Array) -> Array:
-    """erfc(sqrt(2) h)^(1/3), where h = |x| / 2."""
-    return np.asarray(np.cbrt(erfc(np.sqrt(2) * h)))
+def gelu_root(a: Array) -> Array:
+    """The fifth root of the normal distribution's tail beyond a = |x|."""
+    return np.asarray((erfc(a / np.sqrt(2)) / 2) ** 0.2)
 
 
-def gelu_weight(h: Array) -> Array:
+def gelu_weight(a: Array) -> Array:
     """What an error in gelu_root does to gelu, with a floor that keeps it relative near 0."""
-    return np.asarray(3 * gelu_root(h) ** 2 * np.maximum(h, 0.5))
+    return np.asarray(5 * gelu_root(a) ** 4 * np.maximum(a, 1))
 
 
 def gelu_slope_factor(a: Array) -> Array:
@@ -111,7 +111,7 @@ FITS = [
     Fit("log", log_series, np.sqrt(0.5) - 1, np.sqrt(2) - 1, 7, (), log_weight),
     Fit("extended_log", atanh_series, 0, 0.3432**2, 3, (), lambda z: z),
     Fit("softplus", lambda e: np.log1p(e) / e, 0, 1, 8, (1,)),
-    Fit("gelu", gelu_root, 0, 2.95, 11, (1,), gelu_weight),
+    Fit("gelu", gelu_root, 0, 5.6, 8, (0.5**0.2,), gelu_weight),
     Fit(
         "gelu_slope",
         gelu_slope_factor,

@@ -168,21 +168,21 @@ static dnl_value dnl_lane_gelu_tanh_slope(dnl_program *p, dnl_value x)
     return dnl_lane_gated_slope(p, x, u, dnl_lane_mul(p, a, slope));
 }
 
-/* gelu(x) = relu(x) - h erfc(sqrt(2) h), where h = |x| / 2. erfc falls too steeply for a
- * polynomial, but its cube root does not, so this needs no exponential and no division. */
+/* gelu(x) = relu(x) - a Q(a), where a = |x| and Q is the normal distribution's tail. Q falls too
+ * steeply for a polynomial, but its fifth root does not, so this needs no exponential and no
+ * division. */
 static dnl_value dnl_lane_gelu(dnl_program *p, dnl_value x)
 {
-    /* erfc(sqrt(2) h)^(1/3) from 0 to 2.95, with an absolute error in gelu of 9.7e-9. */
-    static const float c[] = {1.0f,         -0.53192264f,  -0.28294945f,  0.10380533f,
-                              0.1104922f,   -0.024359902f, -0.024878323f, 0.00052406045f,
-                              0.010475721f, -0.005123862f, 0.0010159956f, -7.6615375e-05f};
-    dnl_value relu = dnl_lane_relu(p, x);
-    dnl_value h = dnl_lane_fnma(p, x, dnl_lane_float(p, 0.5f), relu);
-    dnl_value root = dnl_lane_polynomial(p, h, c, DNL_COUNT(c));
-    dnl_value tail = dnl_lane_mul(p, dnl_lane_mul(p, root, root), root);
-    /* Past its interval the polynomial turns negative for good, and at +inf h is NaN. In both
-     * cases the minimum is relu(x). */
-    return dnl_lane_binary(p, DNL_LANE_MIN, dnl_lane_fnma(p, h, tail, relu), relu);
+    /* Q(a)^(1/5) from 0 to 5.6, with an absolute error in gelu of 6.2e-8. */
+    static const float c[] = {0.8705506f,      -0.13891916f,   -0.04434591f,
+                              0.0019677982f,   0.002844215f,   3.7714533e-05f,
+                              -0.00018861359f, 3.0679825e-05f, -1.559267e-06f};
+    dnl_value relu = dnl_lane_relu(p, x), a = dnl_lane_abs(p, x);
+    dnl_value root = dnl_lane_polynomial(p, a, c, DNL_COUNT(c));
+    dnl_value scaled = dnl_lane_mul(p, root, a), square = dnl_lane_mul(p, root, root);
+    dnl_value y = dnl_lane_fnma(p, dnl_lane_mul(p, square, square), scaled, relu);
+    /* Past its interval the polynomial turns negative for good, so the minimum is relu(x). */
+    return dnl_lane_binary(p, DNL_LANE_MIN, y, relu);
 }
 
 static dnl_value dnl_lane_gelu_slope(dnl_program *p, dnl_value x)
