@@ -13138,6 +13138,22 @@ static inline int64_t dnl_conv_taps(const dnl_conv_problem *p)
     return p->axis[DNL_Z].taps * p->axis[DNL_Y].taps * p->axis[DNL_X].taps;
 }
 
+/* Whether any of `count` outputs from `first` has a tap outside a src of size `in`. */
+static inline bool dnl_meets_padding(const dnl_axis *axis, int64_t in, int64_t first, int64_t count)
+{
+    return first * axis->stride < axis->pad ||
+           (first + count - 1) * axis->stride + (axis->taps - 1) * axis->dilation - axis->pad >= in;
+}
+
+/* A width that varies may end in padding, even if the largest does not. */
+DNL_COLD static bool dnl_has_padding(const dnl_conv_problem *p)
+{
+    for (const dnl_axis *axis = p->axis; axis < p->axis + DNL_AXES; axis++)
+        if (dnl_meets_padding(axis, axis->in, 0, axis->out))
+            return true;
+    return p->dynamic_width;
+}
+
 /* Of src and dst together. */
 DNL_COLD static double dnl_image_bytes(const dnl_setup *s, const dnl_conv_problem *p)
 {
@@ -13443,6 +13459,7 @@ typedef struct dnl_conv_patch {
     bool trimmed[DNL_AXES]; /* see trim.h */
     bool paired;            /* an element is 32 bits, with a half for each of two planes */
     bool seamless;          /* one row's outputs run on into the next's, and likewise the planes' */
+    bool in_place; /* it has src's strides, so src itself serves a box that meets no padding */
     int64_t planes, rows, width, groups; /* of the largest box */
     int64_t channels;                    /* of one fold, with any padding */
 
@@ -13502,6 +13519,9 @@ DNL_COLD static void dnl_lay_out_patch(dnl_conv_patch *patch, const dnl_conv_pro
                             : patch->seamless ? row
                                               : dnl_odd_lines(row);
     patch->element[DNL_Z] = 0;
+    for (int i = 0; i < DNL_AXES && patch->in_place; i++)
+        patch->element[i] = p->axis[i].in > 1 || i == DNL_X ? p->axis[i].src_stride
+                                                            : width * p->axis[DNL_X].src_stride;
 
     int64_t fold = patch->channels * patch->channel;
     for (int i = DNL_AXES - 1; i >= 0; i--) {
@@ -13519,6 +13539,8 @@ DNL_COLD static void dnl_lay_out_patch(dnl_conv_patch *patch, const dnl_conv_pro
     patch->plane = patch->paired ? 0 : plane;
     /* Kernels may read a vector past the end. */
     patch->bytes = (patch->planes - 1) * patch->plane + plane + DNL_CACHE_LINE;
+    if (patch->in_place && !dnl_has_padding(p))
+        patch->bytes = 0;
 }
 
 /* ---- Filling it ------------------------------------------------------------------------------ */
@@ -13811,7 +13833,6 @@ DNL_COLD static void dnl_build_patch(dnl_setup *s, dnl_conv_patch *patch, const 
     if (unforeseen)
         dnl_expect_any_width(&pixels.widths, pixels.dim.size);
 
-    patch->zero_type = patch->zero_point ? s->operands[patch->zero_point].held.type : DNL_NO_TYPE;
     dnl_build_patch_movers(s, patch, p->src_type, &pixels, &channels, patch->movers);
 }
 
@@ -14212,11 +14233,12 @@ static void dnl_look_ahead(const dnl_conv_job *job, int64_t box, dnl_conv_block 
 /* The outputs that a box's patch must serve. */
 static dnl_box dnl_staged_part(const dnl_convolver *c, dnl_box box)
 {
+    const dnl_axis *z = &c->problem.axis[DNL_Z], *y = z + DNL_Y, *x = z + DNL_X;
     if (c->whole_boxes) {
         box.rows = c->patch.rows;
         box.width = c->patch.width;
-    } else if (c->reads_inner_rows) {
-        const dnl_axis *y = &c->problem.axis[DNL_Y];
+    } else if (c->reads_inner_rows && !dnl_meets_padding(z, z->in, box.z, 1) &&
+               (box.width == x->out || !dnl_meets_padding(x, x->in, box.x, box.width))) {
         int64_t room = y->in + y->pad - dnl_patch_extent(y, false, 1), end = box.y + box.rows;
         int64_t first_inner = dnl_div_up(dnl_max(y->pad, 0), y->stride),
                 end_inner = room < 0 ? 0 : room / y->stride + 1;
@@ -14227,6 +14249,16 @@ static dnl_box dnl_staged_part(const dnl_convolver *c, dnl_box box)
         box.rows = end - box.y;
     }
     return box;
+}
+
+/* From an image to the input of the first tap of a box's first output. */
+static inline int64_t dnl_corner_offset(const dnl_conv_problem *p, const dnl_box *box)
+{
+    const int64_t start[] = {box->z, box->y, box->x};
+    int64_t offset = 0;
+    for (int i = 0; i < DNL_AXES; i++)
+        offset += (start[i] * p->axis[i].stride - p->axis[i].pad) * p->axis[i].src_stride;
+    return offset;
 }
 
 static void dnl_conv_task(void *context, int64_t task, int worker)
@@ -14244,10 +14276,15 @@ static void dnl_conv_task(void *context, int64_t task, int worker)
     dnl_box staged = dnl_staged_part(c, block.box);
     block.first_staged = staged.y - block.box.y;
     block.end_staged = block.first_staged + staged.rows;
-    block.new_patch = staged.rows > 0 && dnl_fill_patch(&job->patches, &staged, task,
-                                                        (dnl_held_patch *)(void *)scratch, patch);
     block.patch = patch;
     block.image = dnl_image_of_box(&job->patches, &staged);
+    if (c->patch.in_place &&
+        !dnl_meets_padding(&p->axis[DNL_X], job->sizes.in_width, staged.x, staged.width))
+        block.patch = block.image + dnl_corner_offset(p, &staged);
+    else
+        block.new_patch =
+            staged.rows > 0 &&
+            dnl_fill_patch(&job->patches, &staged, task, (dnl_held_patch *)(void *)scratch, patch);
     block.weights = job->prepared;
     block.scratch = patch + dnl_round_up(c->patch.bytes, DNL_CACHE_LINE);
 
@@ -14352,6 +14389,8 @@ static dnl_status dnl_admit_zero_point(const dnl_op *op, const dnl_args *args,
 #define DNL_OPS_CONV_FORWARD_PLAN_H
 
 /* ---- Planning -------------------------------------------------------------------------------- */
+
+static const double dnl_cycles_a_box = 150; /* to find it and its operands */
 
 /* The boxes of a patch's size that would cover dst, if each had one plane. */
 static double dnl_box_count(const dnl_conv_patch *patch, const dnl_conv_problem *p)
@@ -14521,6 +14560,10 @@ DNL_COLD static void dnl_build_finisher(dnl_setup *s, dnl_convolver *c, const dn
     if (several_rows)
         channels.dim.size = dnl_channels_a_move(block, channels.dim.stride[DNL_SLOT_DST],
                                                 pixels.dim.stride[DNL_SLOT_DST]);
+    /* A wide row goes to only as many planes at once as L1 can hold, if they share its sets. */
+    if (pixels.dim.size > s->backend->lanes)
+        channels.dim.size =
+            dnl_min(channels.dim.size, dnl_rows_in_l1(channels.dim.stride[DNL_SLOT_DST]));
     c->finished_channels = channels.dim.size;
     c->sums_channel = sums_channel;
     channels.widths = dnl_block_widths(block, channels.dim.size, false);
@@ -14534,7 +14577,12 @@ DNL_COLD static void dnl_add_convolver(dnl_setup *s, dnl_convolver *c)
 {
     const dnl_conv_problem *p = &c->problem;
     int64_t scratch = c->workers * dnl_conv_worker_bytes(c);
-    dnl_build_patch(s, &c->patch, p, c->whole_boxes);
+    if (c->patch.zero_point) {
+        c->patch.zero_type = s->operands[c->patch.zero_point].held.type;
+        s->op->admit = dnl_admit_zero_point;
+    }
+    if (c->patch.bytes > 0)
+        dnl_build_patch(s, &c->patch, p, c->whole_boxes);
     if (dnl_is_constant(s, p->route.b)) {
         c->prepared = dnl_keep_buffer(s, c->prepared_bytes);
         dnl_add_stage(s, dnl_prepare_constant_weights, c, p->route.b, 0);
@@ -14542,8 +14590,6 @@ DNL_COLD static void dnl_add_convolver(dnl_setup *s, dnl_convolver *c)
         scratch += c->prepared_bytes;
     }
     dnl_add_stage(s, dnl_run_convolver, c, DNL_NO_SLOT, scratch);
-    if (c->patch.zero_point)
-        s->op->admit = dnl_admit_zero_point;
 
     dnl_conv_job job;
     job.c = c;
@@ -14988,7 +15034,7 @@ static inline void dnl_multiply_piece(const dnl_direct *d, const dnl_conv_block 
                 block->scratch + piece * d->sums_piece + first * d->sums_pixel +
                 4 * group * p->outputs;
         else
-            dnl_aim_at_output(c, block, piece, 0, call);
+            dnl_aim_at_output(c, block, piece, group * p->outputs, call);
         dnl_call_kernel(kernel, call);
     }
 }
@@ -15124,7 +15170,7 @@ DNL_COLD static int64_t dnl_groups_in_box(const dnl_conv_problem *p, int lanes)
 DNL_COLD static void dnl_size_seamless_patch(const dnl_cpu *cpu, const dnl_conv_problem *p,
                                              dnl_conv_patch *patch)
 {
-    enum { PIXELS = 96, FEW_PIXELS = 32 };
+    enum { PIXELS = 144, FEW_PIXELS = 32 };
     const dnl_axis *y = &p->axis[DNL_Y];
     bool stacks = y->out * p->axis[DNL_X].out <= FEW_PIXELS && dnl_most_planes(p) > 1;
     patch->seamless = patch->folded[DNL_Z] = patch->folded[DNL_X] = true;
@@ -15181,7 +15227,11 @@ DNL_COLD static double dnl_direct_cycles(const dnl_setup *s, const dnl_direct *d
     double waiting = weights <= (double)cpu->l2_bytes
                          ? 0
                          : boxes / (double)patch->planes * dnl_stream_cycles(cpu, weights);
-    return dnl_overlapped(multiplies, waiting) + boxes * dnl_patch_cycles(s->backend, patch, p) +
+    double copied = !patch->in_place ? boxes
+                    : patch->bytes   ? dnl_smaller(boxes, 2 * (double)p->batch.size)
+                                     : 0;
+    return boxes / (double)patch->planes * dnl_cycles_a_box + dnl_overlapped(multiplies, waiting) +
+           copied * dnl_patch_cycles(s->backend, patch, p) +
            (d->sums_pixel ? dnl_finishing_cycles(s, c, d->sums_pixel, 4) : 0);
 }
 
@@ -15197,6 +15247,32 @@ DNL_COLD static bool dnl_choose_pieces(dnl_direct *d, bool seamless, int trimmed
     d->checks_weights = trimmed && !dnl_is_integer(p->weights_type);
     bool planes_are_images = d->outermost == DNL_Z && p->axis[DNL_Z].out == 1;
     return !(trimmed & 1 << DNL_Z && (d->trimmed_axis == DNL_Y || planes_are_images));
+}
+
+/* Lets kernels read a channels-last src where it is, if they take its type, and if few boxes or
+ * none meet padding. */
+DNL_COLD static void dnl_try_in_place(const dnl_cpu *cpu, dnl_convolver *c)
+{
+    const dnl_conv_problem *p = &c->problem;
+    const dnl_axis *x = &p->axis[DNL_X];
+    dnl_conv_patch *patch = &c->patch;
+    int64_t size = dnl_type_size(p->src_type);
+    if (patch->type != p->src_type || p->src_channel != size || p->inputs == 0 ||
+        patch->channels != patch->groups * p->inputs || x->src_stride < patch->channels * size ||
+        x->stride > x->in || dnl_rows_in_l1(x->stride * x->src_stride) < c->tile.mr)
+        return;
+    /* Only along a single long row can some boxes be copied and others not. */
+    bool long_row = (p->dynamic_width || x->out > 2 * patch->width) &&
+                    (double)dnl_patch_extent(x, false, patch->width) * (double)x->src_stride <
+                        (double)cpu->l2_bytes / 4;
+    for (int i = DNL_Z; i < DNL_X; i++)
+        long_row = long_row && p->axis[i].in * p->axis[i].taps * p->axis[i].out == 1 &&
+                   p->axis[i].pad == 0;
+    if (dnl_has_padding(p) && !long_row)
+        return;
+    patch->in_place = true;
+    DNL_CLEAR(patch->folded);
+    dnl_lay_out_patch(patch, p, 1);
 }
 
 DNL_COLD static bool dnl_plan_direct_by(const dnl_setup *s, const dnl_conv_problem *p,
@@ -15234,6 +15310,8 @@ DNL_COLD static bool dnl_plan_direct_by(const dnl_setup *s, const dnl_conv_probl
         dnl_size_seamless_patch(s->backend->cpu, p, patch);
     else
         dnl_size_patch(s->backend->cpu, p, WIDEST, 1, patch);
+    if (!seamless && !trimmed)
+        dnl_try_in_place(s->backend->cpu, c);
     d->terms = dnl_order_terms(patch, p, inputs);
     d->terms_a_tap = d->terms.count / (d->by_taps ? p->axis[d->outermost].taps : 1);
     if (d->trimmed_axis < d->outermost && patch->trimmed[d->trimmed_axis])
@@ -15241,7 +15319,7 @@ DNL_COLD static bool dnl_plan_direct_by(const dnl_setup *s, const dnl_conv_probl
     dnl_block_direct_weights(s->backend->cpu, d);
 
     bool keeps_box = seamless || d->terms_a_call < d->terms.count;
-    bool writes_dst = !keeps_box && patch->groups == 1 &&
+    bool writes_dst = !keeps_box && (patch->groups == 1 || p->outputs >= s->backend->lanes / 2) &&
                       p->channel.stride[DNL_SLOT_DST] == dnl_type_size(p->dst_type);
     d->sums_pixel = writes_dst ? 0 : dnl_odd_lines(4 * patch->groups * c->outputs);
     d->sums_row = keeps_box ? patch->width * d->sums_pixel : 0;
@@ -15389,8 +15467,9 @@ DNL_COLD static void dnl_build_direct(dnl_setup *s, dnl_direct *d, dnl_output ou
         dnl_build_finisher(s, c, &out, d->sums_pixel, 4);
         c->scratch_bytes = dnl_max(c->patch.width * d->sums_pixel, box_rows * d->sums_row);
         pixels = dnl_copy_dim(pixels.size * (c->patch.seamless ? box_rows : 1), 0, d->sums_pixel);
-        channels = dnl_copy_dim(c->outputs, 0, 4);
+        channels = dnl_copy_dim(0, 0, 4);
     }
+    channels.size = c->outputs;
     dnl_program program;
     dnl_kernel_desc desc;
     dnl_describe_kernel(&desc, d->method, &pixels, &channels, &program);
@@ -15482,7 +15561,7 @@ static void dnl_prepare_thin(const dnl_convolver *c, const char *weights, char *
 DNL_COLD static bool dnl_plan_thin(const dnl_setup *s, const dnl_conv_problem *p, dnl_thin *t)
 {
     enum { WIDEST = 512 };
-    const double call = 30,
+    const double call = 45,
                  misaligned = 1.15; /* most taps straddle two cache lines with each load */
     int lanes = s->backend->lanes;
     int64_t depth = p->inputs * dnl_conv_taps(p);
@@ -15510,7 +15589,8 @@ DNL_COLD static bool dnl_plan_thin(const dnl_setup *s, const dnl_conv_problem *p
     t->sums_channel = writes_dst ? 0 : dnl_odd_lines(4 * patch->width);
 
     double boxes = dnl_box_count(patch, p), rows = boxes * (double)(patch->rows * patch->groups);
-    c->cycles = rows * (c->tile.cycles * (double)depth / (double)product.k *
+    c->cycles = boxes * dnl_cycles_a_box +
+                rows * (c->tile.cycles * (double)depth / (double)product.k *
                             (p->axis[DNL_X].taps > 1 ? misaligned : 1) +
                         call) +
                 boxes * dnl_patch_cycles(s->backend, patch, p) +
@@ -15579,11 +15659,13 @@ DNL_COLD static void dnl_build_thin(dnl_setup *s, dnl_thin *t, dnl_output out)
  * once, loading each input and each weight once for them all.
  *
  * It does so little with each input that a copy into a patch would double its time. So a
- * channels-last image is read in place, except for the rows at its top and bottom. */
+ * channels-last image is read in place, except for the rows whose taps reach padding above, below,
+ * before or behind. */
 #ifndef DNL_OPS_CONV_DEPTHWISE_H
 #define DNL_OPS_CONV_DEPTHWISE_H
 
 enum { DNL_MAX_RUN = 16, DNL_MAX_ROW_TAPS = 16, DNL_MAX_SEGMENTS = 5 };
+enum { DNL_WIDEST_DEPTHWISE_BOX = 256 }; /* unless it is a row of a channels-last image */
 
 /* Runs along a row that one kernel makes. */
 typedef struct dnl_segment {
@@ -15603,6 +15685,7 @@ typedef struct dnl_depthwise {
     dnl_convolver base;
     const dnl_mapper *copy;
     int64_t run;
+    int chains;         /* a short run has two sums for each pixel, for alternate rows of taps */
     bool writes_dst;    /* its own kernels run the epilogue */
     int64_t tap_bytes;  /* the weights are [tap][channel] */
     int64_t sums_pixel; /* 0 if the kernels write dst themselves */
@@ -15623,42 +15706,41 @@ static void dnl_run_segments(const dnl_depthwise *d, const dnl_row_source *sourc
     const dnl_convolver *c = &d->base;
     const dnl_box *box = &block->box;
     dnl_call call;
-    call.slot[DNL_SLOT_A] = (char *)inputs;
     call.slot[DNL_SLOT_B] = (char *)block->weights + 4 * box->group;
     call.slot[DNL_SLOT_PARTIAL] = NULL;
-    call.slot[DNL_SLOT_DST] = block->scratch;
-    if (d->sums_pixel) {
-        call.rows = dnl_div_up(box->width, d->run);
-        dnl_call_kernel(source->segments[0].kernels, &call);
-        dnl_finish_rows(c, block, row, 1, block->scratch, 0);
-        return;
-    }
-
     dnl_aim_at_output(c, block, row, 0, &call);
-    for (int64_t i = 0, left = box->width; left > 0; i++) {
+    /* From the patch into the sums, a row's last run may overhang. */
+    bool overhangs = d->sums_pixel && !source->in_place;
+    int64_t width = overhangs ? dnl_round_up(box->width, d->run) : box->width;
+    for (int64_t i = 0, x = 0; x < width; i++) {
         const dnl_segment *part = &source->segments[i];
-        call.rows = part->runs * part->run <= left ? part->runs : left / part->run;
+        call.rows = part->runs * part->run <= width - x ? part->runs : (width - x) / part->run;
+        call.slot[DNL_SLOT_A] = (char *)inputs + x * source->output;
+        if (d->sums_pixel)
+            call.slot[DNL_SLOT_DST] = block->scratch + x * d->sums_pixel;
         if (call.rows > 0)
-            dnl_call_kernel(&part->kernels[box->groups < c->patch.groups], &call);
-        int64_t done = call.rows * part->run;
-        left -= done;
-        dnl_move_along(call.slot, c->problem.route.slots, &c->problem.pixel[DNL_X],
-                       left ? done : 0);
-        call.slot[DNL_SLOT_A] += left ? done * source->output : 0;
+            dnl_call_kernel(&part->kernels[box->groups < c->patch.groups && !overhangs], &call);
+        x += call.rows * part->run;
+        if (x < width && !d->sums_pixel)
+            dnl_move_along(call.slot, c->problem.route.slots, &c->problem.pixel[DNL_X],
+                           call.rows * part->run);
     }
+    if (d->sums_pixel)
+        dnl_finish_rows(c, block, row, 1, block->scratch, 0);
 }
 
 static void dnl_compute_depthwise(const dnl_convolver *c, dnl_conv_block *block)
 {
     const dnl_depthwise *d = (const dnl_depthwise *)c;
-    const dnl_axis *y = &c->problem.axis[DNL_Y];
+    const dnl_axis *z = &c->problem.axis[DNL_Z], *y = &c->problem.axis[DNL_Y];
     for (int64_t row = 0; row < block->box.rows; row++) {
         if (row >= block->first_staged && row < block->end_staged)
             dnl_run_segments(d, &d->patch, block, row,
                              block->patch + (row - block->first_staged) * c->patch.output[DNL_Y]);
         else
             dnl_run_segments(d, &d->image, block, row,
-                             block->image +
+                             block->image + block->box.x * d->image.output +
+                                 (block->box.z * z->stride - z->pad) * z->src_stride +
                                  ((block->box.y + row) * y->stride - y->pad) * y->src_stride);
     }
 }
@@ -15687,7 +15769,7 @@ static dnl_value dnl_load_input(dnl_run_writer *w, int64_t offset, int64_t pixel
 {
     const dnl_axis *x = &w->d->base.problem.axis[DNL_X];
     int64_t column = (w->segment->first + pixel) * x->stride + tap * x->dilation - x->pad;
-    if (w->source->in_place && (column < 0 || column >= x->in))
+    if (w->source->in_place && w->d->base.patch.width == x->out && (column < 0 || column >= x->in))
         return dnl_lane_float(&w->program, 0);
     dnl_place place = {DNL_SLOT_A, w->source->in_place ? w->d->base.problem.src_type : DNL_F32,
                        offset + pixel * w->source->output + tap * w->source->tap[DNL_X]};
@@ -15699,7 +15781,8 @@ static dnl_value dnl_load_input(dnl_run_writer *w, int64_t offset, int64_t pixel
 }
 
 /* Adds one row of taps to the sums, input by input. */
-DNL_COLD static void dnl_write_tap_row(dnl_run_writer *w, int64_t first_tap, int64_t offset)
+DNL_COLD static void dnl_write_tap_row(dnl_run_writer *w, int64_t first_tap, int64_t offset,
+                                       dnl_value *sums)
 {
     int64_t taps = w->d->base.problem.axis[DNL_X].taps, uses = w->segment->run * taps;
     int64_t output = w->source->output, step = w->source->tap[DNL_X];
@@ -15716,7 +15799,7 @@ DNL_COLD static void dnl_write_tap_row(dnl_run_writer *w, int64_t first_tap, int
         for (int64_t j = i; j < uses; j++) {
             if ((j / taps - i / taps) * output + (j % taps - i % taps) * step != 0)
                 continue;
-            dnl_value *sum = &w->sums[j / taps], weight = weights[j % taps];
+            dnl_value *sum = &sums[j / taps], weight = weights[j % taps];
             *sum = *sum == DNL_NO_VALUE ? dnl_lane_mul(&w->program, weight, input)
                                         : dnl_lane_fma(&w->program, weight, input, *sum);
             done[j] = true;
@@ -15735,15 +15818,28 @@ DNL_COLD static void dnl_write_run(dnl_run_writer *w, dnl_output out)
     for (int64_t row = 0; row < axis[DNL_Z].taps * height; row++)
         dnl_write_tap_row(w, row * axis[DNL_X].taps,
                           row / height * w->source->tap[DNL_Z] +
-                              row % height * w->source->tap[DNL_Y]);
+                              row % height * w->source->tap[DNL_Y],
+                          w->sums + row % w->d->chains * w->d->run);
     /* Sums of 8-bit products are exact in f32, for as many taps as are allowed. */
     for (out.step = 0; out.step < w->segment->run; out.step++) {
         dnl_value sum = w->sums[out.step];
+        if (w->d->chains > 1)
+            sum = dnl_lane_add(&w->program, sum, w->sums[w->d->run + out.step]);
         dnl_write_output(&w->program, &out,
                          out.sum_type == DNL_S32 ? dnl_lane_unary(&w->program, DNL_LANE_TO_INT, sum)
                                                  : sum);
     }
 }
+
+#endif
+
+/* ================================================================================================
+ * src/ops/conv/depthwise_plan.h
+ * ============================================================================================= */
+
+/* Chooses a depthwise convolution's runs and boxes, and builds their kernels. */
+#ifndef DNL_OPS_CONV_DEPTHWISE_PLAN_H
+#define DNL_OPS_CONV_DEPTHWISE_PLAN_H
 
 /* ---- Planning -------------------------------------------------------------------------------- */
 
@@ -15779,22 +15875,31 @@ static bool dnl_waits_for_memory(const dnl_conv_problem *p, int lanes)
 DNL_COLD static int64_t dnl_depthwise_channels(const dnl_cpu *cpu, const dnl_conv_problem *p,
                                                bool channels_last)
 {
-    enum { LINE = DNL_CACHE_LINE / 4, MOST_PLANES = 128 };
+    enum { LINE = DNL_CACHE_LINE / 4, MOST_PLANES = 128, PIECE = 64 /* of a long signal */ };
     const dnl_axis *x = &p->axis[DNL_X], *y = &p->axis[DNL_Y];
-    int64_t taps = dnl_conv_taps(p), row = 4 * dnl_patch_extent(x, false, x->out);
-    int64_t most =
-        channels_last
-            ? dnl_min(cpu->l1_bytes / 6 / (4 * taps), cpu->l2_bytes / 9 / row / (taps / x->taps))
-            : dnl_min(cpu->l1_bytes / row / dnl_patch_extent(y, false, y->out) /
-                          p->axis[DNL_Z].taps,
-                      MOST_PLANES);
+    int64_t taps = dnl_conv_taps(p),
+            row = 4 * dnl_patch_extent(x, false,
+                                       y->out > 1 || x->out <= DNL_WIDEST_DEPTHWISE_BOX ||
+                                               !channels_last
+                                           ? x->out
+                                           : (int64_t)PIECE);
+    int64_t most = channels_last
+                       ? dnl_min(cpu->l1_bytes / (taps > 9 ? 2 : 6) / (4 * taps),
+                                 cpu->l2_bytes / 9 / row / (taps / x->taps))
+                       : dnl_min(cpu->l1_bytes / row / dnl_patch_extent(y, false, y->out) /
+                                     p->axis[DNL_Z].taps,
+                                 MOST_PLANES);
     return dnl_even_block(p->groups, dnl_max(most, LINE), LINE);
 }
 
 DNL_COLD static bool dnl_plan_depthwise(dnl_setup *s, const dnl_conv_problem *p,
                                         const dnl_output *out, dnl_depthwise *d)
 {
-    enum { WIDEST = 256, MOST_TAPS = 250, LONGEST_EPILOGUE = 24, SHORT_RUN = 4 };
+    enum { MOST_TAPS = 256, LONGEST_EPILOGUE = 24, SHORT_RUN = 4 };
+    enum {
+        LATENCY_HIDDEN = 8,
+        MANY_TAPS = 25
+    }; /* with fewer taps, the next run overlaps this one */
     int lanes = s->backend->lanes;
     int64_t taps = dnl_conv_taps(p);
     if (!dnl_is_depthwise(p) || taps > MOST_TAPS || p->axis[DNL_X].taps > DNL_MAX_ROW_TAPS)
@@ -15819,19 +15924,22 @@ DNL_COLD static bool dnl_plan_depthwise(dnl_setup *s, const dnl_conv_problem *p,
     if (channels_last && dnl_waits_for_memory(p, lanes))
         longest = dnl_min(longest, SHORT_RUN);
     d->run = dnl_even_block(p->axis[DNL_X].out, longest, 1);
+    d->chains = d->run < LATENCY_HIDDEN && taps > MANY_TAPS && taps > p->axis[DNL_X].taps &&
+                        2 * d->run + p->axis[DNL_X].taps + 2 <= s->backend->live_values
+                    ? 2
+                    : 1;
     patch->type = DNL_F32;
     patch->groups = dnl_depthwise_channels(s->backend->cpu, p, channels_last);
     patch->channels = dnl_round_up(patch->groups, lanes);
     dnl_size_patch(s->backend->cpu, p,
                    channels_last && p->axis[DNL_Y].out > 1 ? p->axis[DNL_X].out + d->run
-                                                           : (int64_t)WIDEST,
+                                                           : DNL_WIDEST_DEPTHWISE_BOX + d->run,
                    d->run, patch);
     d->sums_pixel = dnl_odd_lines(4 * patch->channels);
     c->tile.mr = (int)d->run;
     c->tile.nr = lanes;
 
-    double copied =
-        channels_last && d->writes_dst ? 0.3 : 1; /* roughly, if the rest is read in place */
+    double copied = channels_last ? 0.3 : 1; /* roughly, if the rest is read in place */
     double vectors = (double)(patch->rows * patch->width * patch->channels) / lanes;
     c->cycles = dnl_box_count(patch, p) * (vectors * (0.6 * (double)taps + 1) +
                                            copied * dnl_patch_cycles(s->backend, patch, p)) +
@@ -15854,15 +15962,19 @@ DNL_COLD static bool dnl_plan_in_place(const dnl_depthwise *d, dnl_row_source *i
 {
     const dnl_conv_problem *p = &d->base.problem;
     const dnl_axis *x = &p->axis[DNL_X], *z = &p->axis[DNL_Z];
-    if (dnl_is_fp8(p->src_type) || p->src_channel != dnl_type_size(p->src_type) || d->sums_pixel ||
-        d->base.patch.width < x->out || x->src_stride <= 0 || z->in * z->taps * z->out > 1 ||
-        z->pad != 0 || x->stride > x->in || x->dilation > x->in || x->pad > x->in ||
-        p->axis[DNL_Y].dilation > p->axis[DNL_Y].in)
+    if (dnl_is_fp8(p->src_type) || p->src_channel != dnl_type_size(p->src_type) ||
+        p->dynamic_width || x->src_stride <= 0 || z->dilation > z->in || x->stride > x->in ||
+        x->dilation > x->in || x->pad > x->in || p->axis[DNL_Y].dilation > p->axis[DNL_Y].in)
         return false;
     image->in_place = true;
     image->output = x->stride * x->src_stride;
     for (int i = 0; i < DNL_AXES; i++)
         image->tap[i] = p->axis[i].dilation * p->axis[i].src_stride;
+    if (d->base.patch.width < x->out) { /* then a box that meets padding is copied */
+        dnl_add_segment(image, 0, d->run, d->base.patch.width / d->run);
+        dnl_add_segment(image, 0, x->out % d->run, 1);
+        return true;
+    }
     for (int64_t first = 0, runs; first < x->out; first += runs * d->run) {
         int64_t start = first * x->stride - x->pad,
                 room = x->in - start - dnl_patch_extent(x, false, d->run);
@@ -15897,8 +16009,11 @@ DNL_COLD static void dnl_build_segments(dnl_setup *s, dnl_depthwise *d, dnl_row_
         dnl_describe_kernel(&desc, DNL_METHOD_MAP, &runs, &channels, &writer.program);
         desc.layout[DNL_SLOT_A].padded = !source->in_place;
         desc.layout[DNL_SLOT_B].padded = true;
-        dnl_build_full_and_last(s, &desc, d->sums_pixel ? channels.size : d->base.problem.groups,
-                                part->kernels);
+        desc.cols =
+            d->sums_pixel && !source->in_place ? d->base.patch.channels : d->base.patch.groups;
+        dnl_build_full_and_last(
+            s, &desc, d->sums_pixel && !source->in_place ? desc.cols : d->base.problem.groups,
+            part->kernels);
     }
 }
 
@@ -15919,14 +16034,18 @@ DNL_COLD static void dnl_build_depthwise_kernels(dnl_setup *s, dnl_depthwise *d,
         channels = dnl_copy_dim(patch->channels, 0, 4);
     }
 
-    c->reads_inner_rows = dnl_plan_in_place(d, &d->image);
+    /* No box may have both edges, and a tiny image is not worth two boxes. */
+    enum { TINY = 16 };
+    const dnl_axis *y = &p->axis[DNL_Y];
+    bool has_edges = dnl_meets_padding(y, y->in, 0, y->out);
+    c->reads_inner_rows =
+        (!has_edges || y->out * p->axis[DNL_X].out > TINY) && dnl_plan_in_place(d, &d->image);
     if (c->reads_inner_rows) {
-        /* No box may have both edges. */
-        patch->rows = dnl_min(patch->rows, dnl_div_up(p->axis[DNL_Y].out, 2));
+        patch->rows = dnl_min(patch->rows, dnl_div_up(y->out, 1 + has_edges));
         dnl_build_segments(s, d, &d->image, out, &pixels, channels);
     }
     dnl_lay_out_patch(patch, p, 1);
-    /* Into the sums, a row's last run may overhang. */
+    /* Room for an overhanging run. */
     patch->bytes += d->run * patch->output[DNL_X];
     memcpy(d->patch.tap, patch->tap, sizeof patch->tap);
     d->patch.output = patch->output[DNL_X];
@@ -18913,23 +19032,23 @@ DNL_COLD static bool dnl_view_windows(const dnl_conv_problem *p, dnl_unrolled *m
     *matrix = dnl_src_as_matrix(p);
     for (int i = 0; i < DNL_AXES; i++) {
         const dnl_axis *axis = &p->axis[i];
-        if (axis->pad != 0 || dnl_patch_extent(axis, false, axis->out) > axis->in)
-            return false;
+
         matrix->pixel[i] = axis->out > 1 ? axis->stride * axis->src_stride : 0;
         matrix->tap[i] = axis->taps > 1 ? axis->dilation * axis->src_stride : 0;
     }
-    return !p->batch.dynamic;
+    return !p->batch.dynamic && !dnl_has_padding(p) &&
+           !(p->axis[DNL_Z].pad | p->axis[DNL_Y].pad | p->axis[DNL_X].pad);
 }
 
 /* A product's own estimate supposes that src is dense, and that k is one run. */
 DNL_COLD static double dnl_cycles_in_place(const dnl_setup *s, const dnl_conv_problem *p,
                                            double estimate)
 {
-    const double short_runs = 1.15, sparse = 3;
+    const double no_copy = 0.9, short_runs = 1.15, sparse = 3;
     const dnl_cpu *cpu = s->backend->cpu;
     bool channels_last = p->src_channel == dnl_type_size(p->src_type);
     double bytes = dnl_image_bytes(s, p),
-           cycles = estimate * (dnl_conv_taps(p) > 1 ? short_runs : 1);
+           cycles = estimate * (dnl_conv_taps(p) > 1 ? short_runs : no_copy);
     if (!channels_last && p->axis[DNL_X].stride > 1 && bytes > (double)cpu->l1_bytes)
         cycles *= sparse;
     /* Each group is a pass over all of a channels-last image. */

@@ -173,6 +173,29 @@ static inline void small_image_geometry(recipe *r)
     finish_geometry(r, 6);
 }
 
+/* Long rows, of which a channels-last src has only the ends copied, and kernels with many taps. */
+static inline void long_row_geometry(recipe *r)
+{
+    r->dimensions = one_in(4) ? 2 : 1;
+    for (int d = 0; d < r->dimensions; d++) {
+        r->kernel[d] = one_in(4) ? random_int(9, 16) : random_int(1, 5);
+        r->image[d] = d == r->dimensions - 1 ? random_int(500, 1500) : random_int(1, 4);
+        r->conv.stride[d] = one_in(4) ? 2 : 1;
+        r->conv.dilation[d] = one_in(3) ? random_int(2, 20 / r->dimensions / r->dimensions) : 1;
+        if (!one_in(3))
+            draw_padding(r, d);
+    }
+    r->m = random_int(1, 2);
+    r->n = random_int(9, 24);
+    r->k = 4 * random_int(1, 3);
+    if (r->dimensions == 2 || one_in(2)) {
+        r->conv.groups = r->n;
+        r->n = r->k = 1;
+    }
+    r->large = true;
+    finish_geometry(r, 1000);
+}
+
 /* Windows about as large as the image, so that many of their taps meet only padding. */
 static inline void padded_geometry(recipe *r)
 {
@@ -279,6 +302,7 @@ static const family conv_families[] = {
     {"conv/forward_small",     CONV, DNL_FORWARD,          common_types,   small_image_geometry, 30, 0},
     {"conv/forward_padded",    CONV, DNL_FORWARD,          common_types,   padded_geometry,     50, TRIMMED},
     {"conv/forward_scattered", CONV, DNL_FORWARD,          common_types,   scattered_geometry,  20, BY_SCATTER},
+    {"conv/forward_long",      CONV, DNL_FORWARD,          common_types,   long_row_geometry,   40, 0},
     {"conv/forward_large",     CONV, DNL_FORWARD,          common_types,   large_geometry,      10, TASKS},
     {"conv/data",              CONV, DNL_BACKWARD_DATA,    f32_types,      any_geometry,        70, 0},
     {"conv/data_types",        CONV, DNL_BACKWARD_DATA,    gradient_types, any_geometry,        30, 0},

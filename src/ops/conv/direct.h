@@ -86,7 +86,7 @@ static inline void dnl_multiply_piece(const dnl_direct *d, const dnl_conv_block 
                 block->scratch + piece * d->sums_piece + first * d->sums_pixel +
                 4 * group * p->outputs;
         else
-            dnl_aim_at_output(c, block, piece, 0, call);
+            dnl_aim_at_output(c, block, piece, group * p->outputs, call);
         dnl_call_kernel(kernel, call);
     }
 }

@@ -19,7 +19,7 @@ DNL_COLD static int64_t dnl_groups_in_box(const dnl_conv_problem *p, int lanes)
 DNL_COLD static void dnl_size_seamless_patch(const dnl_cpu *cpu, const dnl_conv_problem *p,
                                              dnl_conv_patch *patch)
 {
-    enum { PIXELS = 96, FEW_PIXELS = 32 };
+    enum { PIXELS = 144, FEW_PIXELS = 32 };
     const dnl_axis *y = &p->axis[DNL_Y];
     bool stacks = y->out * p->axis[DNL_X].out <= FEW_PIXELS && dnl_most_planes(p) > 1;
     patch->seamless = patch->folded[DNL_Z] = patch->folded[DNL_X] = true;
@@ -76,7 +76,11 @@ DNL_COLD static double dnl_direct_cycles(const dnl_setup *s, const dnl_direct *d
     double waiting = weights <= (double)cpu->l2_bytes
                          ? 0
                          : boxes / (double)patch->planes * dnl_stream_cycles(cpu, weights);
-    return dnl_overlapped(multiplies, waiting) + boxes * dnl_patch_cycles(s->backend, patch, p) +
+    double copied = !patch->in_place ? boxes
+                    : patch->bytes   ? dnl_smaller(boxes, 2 * (double)p->batch.size)
+                                     : 0;
+    return boxes / (double)patch->planes * dnl_cycles_a_box + dnl_overlapped(multiplies, waiting) +
+           copied * dnl_patch_cycles(s->backend, patch, p) +
            (d->sums_pixel ? dnl_finishing_cycles(s, c, d->sums_pixel, 4) : 0);
 }
 
@@ -92,6 +96,32 @@ DNL_COLD static bool dnl_choose_pieces(dnl_direct *d, bool seamless, int trimmed
     d->checks_weights = trimmed && !dnl_is_integer(p->weights_type);
     bool planes_are_images = d->outermost == DNL_Z && p->axis[DNL_Z].out == 1;
     return !(trimmed & 1 << DNL_Z && (d->trimmed_axis == DNL_Y || planes_are_images));
+}
+
+/* Lets kernels read a channels-last src where it is, if they take its type, and if few boxes or
+ * none meet padding. */
+DNL_COLD static void dnl_try_in_place(const dnl_cpu *cpu, dnl_convolver *c)
+{
+    const dnl_conv_problem *p = &c->problem;
+    const dnl_axis *x = &p->axis[DNL_X];
+    dnl_conv_patch *patch = &c->patch;
+    int64_t size = dnl_type_size(p->src_type);
+    if (patch->type != p->src_type || p->src_channel != size || p->inputs == 0 ||
+        patch->channels != patch->groups * p->inputs || x->src_stride < patch->channels * size ||
+        x->stride > x->in || dnl_rows_in_l1(x->stride * x->src_stride) < c->tile.mr)
+        return;
+    /* Only along a single long row can some boxes be copied and others not. */
+    bool long_row = (p->dynamic_width || x->out > 2 * patch->width) &&
+                    (double)dnl_patch_extent(x, false, patch->width) * (double)x->src_stride <
+                        (double)cpu->l2_bytes / 4;
+    for (int i = DNL_Z; i < DNL_X; i++)
+        long_row = long_row && p->axis[i].in * p->axis[i].taps * p->axis[i].out == 1 &&
+                   p->axis[i].pad == 0;
+    if (dnl_has_padding(p) && !long_row)
+        return;
+    patch->in_place = true;
+    DNL_CLEAR(patch->folded);
+    dnl_lay_out_patch(patch, p, 1);
 }
 
 DNL_COLD static bool dnl_plan_direct_by(const dnl_setup *s, const dnl_conv_problem *p,
@@ -129,6 +159,8 @@ DNL_COLD static bool dnl_plan_direct_by(const dnl_setup *s, const dnl_conv_probl
         dnl_size_seamless_patch(s->backend->cpu, p, patch);
     else
         dnl_size_patch(s->backend->cpu, p, WIDEST, 1, patch);
+    if (!seamless && !trimmed)
+        dnl_try_in_place(s->backend->cpu, c);
     d->terms = dnl_order_terms(patch, p, inputs);
     d->terms_a_tap = d->terms.count / (d->by_taps ? p->axis[d->outermost].taps : 1);
     if (d->trimmed_axis < d->outermost && patch->trimmed[d->trimmed_axis])
@@ -136,7 +168,7 @@ DNL_COLD static bool dnl_plan_direct_by(const dnl_setup *s, const dnl_conv_probl
     dnl_block_direct_weights(s->backend->cpu, d);
 
     bool keeps_box = seamless || d->terms_a_call < d->terms.count;
-    bool writes_dst = !keeps_box && patch->groups == 1 &&
+    bool writes_dst = !keeps_box && (patch->groups == 1 || p->outputs >= s->backend->lanes / 2) &&
                       p->channel.stride[DNL_SLOT_DST] == dnl_type_size(p->dst_type);
     d->sums_pixel = writes_dst ? 0 : dnl_odd_lines(4 * patch->groups * c->outputs);
     d->sums_row = keeps_box ? patch->width * d->sums_pixel : 0;
@@ -284,8 +316,9 @@ DNL_COLD static void dnl_build_direct(dnl_setup *s, dnl_direct *d, dnl_output ou
         dnl_build_finisher(s, c, &out, d->sums_pixel, 4);
         c->scratch_bytes = dnl_max(c->patch.width * d->sums_pixel, box_rows * d->sums_row);
         pixels = dnl_copy_dim(pixels.size * (c->patch.seamless ? box_rows : 1), 0, d->sums_pixel);
-        channels = dnl_copy_dim(c->outputs, 0, 4);
+        channels = dnl_copy_dim(0, 0, 4);
     }
+    channels.size = c->outputs;
     dnl_program program;
     dnl_kernel_desc desc;
     dnl_describe_kernel(&desc, d->method, &pixels, &channels, &program);

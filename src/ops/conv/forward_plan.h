@@ -6,6 +6,8 @@
 
 /* ---- Planning -------------------------------------------------------------------------------- */
 
+static const double dnl_cycles_a_box = 150; /* to find it and its operands */
+
 /* The boxes of a patch's size that would cover dst, if each had one plane. */
 static double dnl_box_count(const dnl_conv_patch *patch, const dnl_conv_problem *p)
 {
@@ -174,6 +176,10 @@ DNL_COLD static void dnl_build_finisher(dnl_setup *s, dnl_convolver *c, const dn
     if (several_rows)
         channels.dim.size = dnl_channels_a_move(block, channels.dim.stride[DNL_SLOT_DST],
                                                 pixels.dim.stride[DNL_SLOT_DST]);
+    /* A wide row goes to only as many planes at once as L1 can hold, if they share its sets. */
+    if (pixels.dim.size > s->backend->lanes)
+        channels.dim.size =
+            dnl_min(channels.dim.size, dnl_rows_in_l1(channels.dim.stride[DNL_SLOT_DST]));
     c->finished_channels = channels.dim.size;
     c->sums_channel = sums_channel;
     channels.widths = dnl_block_widths(block, channels.dim.size, false);
@@ -187,7 +193,12 @@ DNL_COLD static void dnl_add_convolver(dnl_setup *s, dnl_convolver *c)
 {
     const dnl_conv_problem *p = &c->problem;
     int64_t scratch = c->workers * dnl_conv_worker_bytes(c);
-    dnl_build_patch(s, &c->patch, p, c->whole_boxes);
+    if (c->patch.zero_point) {
+        c->patch.zero_type = s->operands[c->patch.zero_point].held.type;
+        s->op->admit = dnl_admit_zero_point;
+    }
+    if (c->patch.bytes > 0)
+        dnl_build_patch(s, &c->patch, p, c->whole_boxes);
     if (dnl_is_constant(s, p->route.b)) {
         c->prepared = dnl_keep_buffer(s, c->prepared_bytes);
         dnl_add_stage(s, dnl_prepare_constant_weights, c, p->route.b, 0);
@@ -195,8 +206,6 @@ DNL_COLD static void dnl_add_convolver(dnl_setup *s, dnl_convolver *c)
         scratch += c->prepared_bytes;
     }
     dnl_add_stage(s, dnl_run_convolver, c, DNL_NO_SLOT, scratch);
-    if (c->patch.zero_point)
-        s->op->admit = dnl_admit_zero_point;
 
     dnl_conv_job job;
     job.c = c;

@@ -6,7 +6,7 @@
 #define DNL_OPS_CONV_PASSES_H
 
 #include "../product.h"
-#include "depthwise.h"
+#include "depthwise_plan.h"
 #include "layer.h"
 #include "scatter_plan.h"
 #include "thin.h"
@@ -115,23 +115,23 @@ DNL_COLD static bool dnl_view_windows(const dnl_conv_problem *p, dnl_unrolled *m
     *matrix = dnl_src_as_matrix(p);
     for (int i = 0; i < DNL_AXES; i++) {
         const dnl_axis *axis = &p->axis[i];
-        if (axis->pad != 0 || dnl_patch_extent(axis, false, axis->out) > axis->in)
-            return false;
+
         matrix->pixel[i] = axis->out > 1 ? axis->stride * axis->src_stride : 0;
         matrix->tap[i] = axis->taps > 1 ? axis->dilation * axis->src_stride : 0;
     }
-    return !p->batch.dynamic;
+    return !p->batch.dynamic && !dnl_has_padding(p) &&
+           !(p->axis[DNL_Z].pad | p->axis[DNL_Y].pad | p->axis[DNL_X].pad);
 }
 
 /* A product's own estimate supposes that src is dense, and that k is one run. */
 DNL_COLD static double dnl_cycles_in_place(const dnl_setup *s, const dnl_conv_problem *p,
                                            double estimate)
 {
-    const double short_runs = 1.15, sparse = 3;
+    const double no_copy = 0.9, short_runs = 1.15, sparse = 3;
     const dnl_cpu *cpu = s->backend->cpu;
     bool channels_last = p->src_channel == dnl_type_size(p->src_type);
     double bytes = dnl_image_bytes(s, p),
-           cycles = estimate * (dnl_conv_taps(p) > 1 ? short_runs : 1);
+           cycles = estimate * (dnl_conv_taps(p) > 1 ? short_runs : no_copy);
     if (!channels_last && p->axis[DNL_X].stride > 1 && bytes > (double)cpu->l1_bytes)
         cycles *= sparse;
     /* Each group is a pass over all of a channels-last image. */

@@ -20,6 +20,7 @@ typedef struct dnl_conv_patch {
     bool trimmed[DNL_AXES]; /* see trim.h */
     bool paired;            /* an element is 32 bits, with a half for each of two planes */
     bool seamless;          /* one row's outputs run on into the next's, and likewise the planes' */
+    bool in_place; /* it has src's strides, so src itself serves a box that meets no padding */
     int64_t planes, rows, width, groups; /* of the largest box */
     int64_t channels;                    /* of one fold, with any padding */
 
@@ -79,6 +80,9 @@ DNL_COLD static void dnl_lay_out_patch(dnl_conv_patch *patch, const dnl_conv_pro
                             : patch->seamless ? row
                                               : dnl_odd_lines(row);
     patch->element[DNL_Z] = 0;
+    for (int i = 0; i < DNL_AXES && patch->in_place; i++)
+        patch->element[i] = p->axis[i].in > 1 || i == DNL_X ? p->axis[i].src_stride
+                                                            : width * p->axis[DNL_X].src_stride;
 
     int64_t fold = patch->channels * patch->channel;
     for (int i = DNL_AXES - 1; i >= 0; i--) {
@@ -96,6 +100,8 @@ DNL_COLD static void dnl_lay_out_patch(dnl_conv_patch *patch, const dnl_conv_pro
     patch->plane = patch->paired ? 0 : plane;
     /* Kernels may read a vector past the end. */
     patch->bytes = (patch->planes - 1) * patch->plane + plane + DNL_CACHE_LINE;
+    if (patch->in_place && !dnl_has_padding(p))
+        patch->bytes = 0;
 }
 
 /* ---- Filling it ------------------------------------------------------------------------------ */
@@ -388,7 +394,6 @@ DNL_COLD static void dnl_build_patch(dnl_setup *s, dnl_conv_patch *patch, const 
     if (unforeseen)
         dnl_expect_any_width(&pixels.widths, pixels.dim.size);
 
-    patch->zero_type = patch->zero_point ? s->operands[patch->zero_point].held.type : DNL_NO_TYPE;
     dnl_build_patch_movers(s, patch, p->src_type, &pixels, &channels, patch->movers);
 }
 

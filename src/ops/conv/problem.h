@@ -47,6 +47,22 @@ static inline int64_t dnl_conv_taps(const dnl_conv_problem *p)
     return p->axis[DNL_Z].taps * p->axis[DNL_Y].taps * p->axis[DNL_X].taps;
 }
 
+/* Whether any of `count` outputs from `first` has a tap outside a src of size `in`. */
+static inline bool dnl_meets_padding(const dnl_axis *axis, int64_t in, int64_t first, int64_t count)
+{
+    return first * axis->stride < axis->pad ||
+           (first + count - 1) * axis->stride + (axis->taps - 1) * axis->dilation - axis->pad >= in;
+}
+
+/* A width that varies may end in padding, even if the largest does not. */
+DNL_COLD static bool dnl_has_padding(const dnl_conv_problem *p)
+{
+    for (const dnl_axis *axis = p->axis; axis < p->axis + DNL_AXES; axis++)
+        if (dnl_meets_padding(axis, axis->in, 0, axis->out))
+            return true;
+    return p->dynamic_width;
+}
+
 /* Of src and dst together. */
 DNL_COLD static double dnl_image_bytes(const dnl_setup *s, const dnl_conv_problem *p)
 {

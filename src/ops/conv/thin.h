@@ -63,7 +63,7 @@ static void dnl_prepare_thin(const dnl_convolver *c, const char *weights, char *
 DNL_COLD static bool dnl_plan_thin(const dnl_setup *s, const dnl_conv_problem *p, dnl_thin *t)
 {
     enum { WIDEST = 512 };
-    const double call = 30,
+    const double call = 45,
                  misaligned = 1.15; /* most taps straddle two cache lines with each load */
     int lanes = s->backend->lanes;
     int64_t depth = p->inputs * dnl_conv_taps(p);
@@ -91,7 +91,8 @@ DNL_COLD static bool dnl_plan_thin(const dnl_setup *s, const dnl_conv_problem *p
     t->sums_channel = writes_dst ? 0 : dnl_odd_lines(4 * patch->width);
 
     double boxes = dnl_box_count(patch, p), rows = boxes * (double)(patch->rows * patch->groups);
-    c->cycles = rows * (c->tile.cycles * (double)depth / (double)product.k *
+    c->cycles = boxes * dnl_cycles_a_box +
+                rows * (c->tile.cycles * (double)depth / (double)product.k *
                             (p->axis[DNL_X].taps > 1 ? misaligned : 1) +
                         call) +
                 boxes * dnl_patch_cycles(s->backend, patch, p) +
