@@ -51,7 +51,8 @@ DNL_COLD static void dnl_list_conflicts(dnl_setup *s)
         if (!s->operands[output].output || op->bindings[output].origin != DNL_FROM_ARGS)
             continue;
         for (int other = DNL_SLOT_DST; other < op->slots; other++)
-            if (other != output && op->bindings[other].origin == DNL_FROM_ARGS)
+            if (op->bindings[other].origin == DNL_FROM_ARGS &&
+                (other > output || !s->operands[other].output))
                 op->conflicts[op->conflict_count++] = dnl_conflict_between(s, output, other);
     }
 }

@@ -94,6 +94,15 @@ static dnl_status dnl_run_stages(dnl_op *op, const dnl_args *args, dnl_frame *fr
     return DNL_OK;
 }
 
+/* This leaves the slots where they are: a copy's wide loads would wait for their narrow stores. */
+static inline void dnl_take_shortcut(const dnl_single_call *single, int64_t batch, dnl_call *call)
+{
+    call->rows = single->rows + single->dynamic_rows * batch;
+    call->slot[DNL_SLOT_A] = call->slot[single->route.a];
+    call->slot[DNL_SLOT_B] = call->slot[single->route.b];
+    dnl_call_kernel(single->kernel, call);
+}
+
 static inline dnl_status dnl_execute(dnl_op *op, const dnl_args *args, int64_t batch,
                                      int64_t length)
 {
@@ -102,15 +111,16 @@ static inline dnl_status dnl_execute(dnl_op *op, const dnl_args *args, int64_t b
     if (status != DNL_OK)
         return status;
 
-    if (!op->shortcut.kernel) {
+    if (!op->shortcuts[0].kernel) {
         frame.batch = batch;
         frame.length = length;
         return dnl_run_stages(op, args, &frame);
     }
-    frame.call.rows = op->shortcut.rows + op->shortcut.dynamic_rows * batch;
-    frame.call.slot[DNL_SLOT_A] = frame.call.slot[op->shortcut.route.a];
-    frame.call.slot[DNL_SLOT_B] = frame.call.slot[op->shortcut.route.b];
-    dnl_call_kernel(op->shortcut.kernel, &frame.call);
+    dnl_take_shortcut(&op->shortcuts[0], batch, &frame.call);
+    if (op->shortcuts[1].kernel) {
+        frame.call.slot[DNL_SLOT_DST] = frame.call.slot[op->shortcuts[1].route.dst];
+        dnl_take_shortcut(&op->shortcuts[1], batch, &frame.call);
+    }
     return DNL_OK;
 }
 
