@@ -3779,7 +3779,7 @@ typedef enum dnl_method {
 typedef struct dnl_format {
     dnl_type a, b;
     /* One multiply takes this many neighbours along k, which lie side by side in both operands. A
-     * kernel's k is a multiple of it, padded with zeros. */
+     * kernel's k is a multiple of it, padded with zeros, but see dnl_takes_ragged_k. */
     int group;
 } dnl_format;
 
@@ -3836,12 +3836,14 @@ typedef struct dnl_kernel_desc {
      * columns, and rows this far apart. Its first row of tiles then reads call.b_source, and fills
      * slot B for the rest. */
     int64_t b_source_row;
+    bool interleaves_b; /* slot B is itself such a source, and nothing is packed */
     /* Above 0: call.ahead is set, and holds about this many bytes for each multiply-add. */
     double prefetch_rate;
     /* If not 0: each region stands for this many copies of itself, prefetch_gap apart, which are
      * fetched side by side. Memory is faster with several streams. */
     int prefetch_streams;
     int64_t prefetch_gap;
+    bool turned;         /* as in dnl_product */
     bool output_is_near; /* so it needs no prefetching of its own */
     /* Copied from the tile. No element's bits may depend on where its tile lies, or on the other
      * rows that a call with DNL_ROWS_BLOCKS or DNL_ROWS_EXACT brings. */
@@ -3885,13 +3887,18 @@ typedef struct dnl_product {
     bool may_narrow; /* f32 may be multiplied as bf16 */
     bool may_shift;  /* A may change between s8 and u8, by 128, which the caller makes up for */
     bool ungrouped;  /* floats are multiplied one by one, so that B need not be interleaved */
-    int most_rows;   /* if not 0, a tile of columns in the lanes should be no taller */
+    bool b_in_rows;  /* B is live, and its columns are adjacent */
+    /* Dst is adjacent down the columns, so each tile is transposed before its epilogue. It is woven
+     * too if there are no gaps between the columns, and at most `woven_rows` rows. */
+    bool turned, woven;
+    int most_rows; /* if not 0, a tile of columns in the lanes should be no taller */
 } dnl_product;
 
 static dnl_product dnl_product_of(dnl_method method, dnl_type a, dnl_type b, int64_t m, int64_t n,
                                   int64_t k)
 {
-    dnl_product product = {method, a, b, m, n, k, false, false, false, false, 0};
+    dnl_product product = {method, a,     b,     m,     n,     k,     false,
+                           false,  false, false, false, false, false, 0};
     return product;
 }
 
@@ -3915,13 +3922,20 @@ typedef struct dnl_tile {
     int granule;
     int chains;    /* the independent partial sums that a tile keeps for each element */
     bool seeds;    /* its kernels take a `seed` */
-    bool packs_b;  /* and a `b_source_row`, for a single term and whole groups */
+    bool packs_b;  /* and a `b_source_row` or `interleaves_b`, for a single term */
     double cycles; /* an estimate for the whole product, with its operands in cache */
 } dnl_tile;
 
 static inline int dnl_granule(const dnl_tile *tile)
 {
     return tile->granule ? tile->granule : tile->format.group;
+}
+
+/* Whether its kernels take a k that ends within a group, in factors that end there too. A line of A
+ * must then have a whole group before its end, unless its layout is padded. */
+static inline bool dnl_takes_ragged_k(const dnl_tile *tile)
+{
+    return !tile->granule && tile->format.a != DNL_S16;
 }
 
 static void dnl_use_tile(dnl_kernel_desc *desc, const dnl_tile *tile)
@@ -3941,6 +3955,7 @@ struct dnl_backend {
     int live_values;  /* the most that a lane program may hold at once: at least 12 */
     bool rounds_bf16; /* it can store DNL_ROUNDED_BF16 */
     int near_stride;  /* words up to this many bytes apart are moved several at a time */
+    int woven_rows;   /* see dnl_product; if 0, no product may be turned */
     const dnl_cpu *cpu;
     dnl_arena *arena; /* for whatever must last as long as the kernels */
     /* Fills in a tile that starts as zeros. Returns false if the back end does not do this product
@@ -6121,7 +6136,7 @@ enum { DNL_X86_FULL = -1, DNL_X86_HALF = -2, DNL_X86_QUARTER = -4 };
     ROW(VBROADCASTSS,   66, 0F38, 0x18, -1, 0, BOTH, 4) \
     ROW(VPBROADCASTW,   66, 0F38, 0x79, -1, 0, BOTH, 2) \
     ROW(VPBROADCASTB,   66, 0F38, 0x78, -1, 0, BOTH, 1) \
-    ROW(KMOVW,          NP, 0F,   0x90, -1, 0, VEX,  2) \
+    ROW(KMOVQ,          NP, 0F,   0x90, -1, 1, VEX,  8) \
     /* Floating point */ \
     ROW(VADDPS,         NP, 0F,   0x58, -1, 0, BOTH, DNL_X86_FULL) \
     ROW(VSUBPS,         NP, 0F,   0x5C, -1, 0, BOTH, DNL_X86_FULL) \
@@ -6173,9 +6188,14 @@ enum { DNL_X86_FULL = -1, DNL_X86_HALF = -2, DNL_X86_QUARTER = -4 };
     /* Shuffles */ \
     ROW(VUNPCKLPS,      NP, 0F,   0x14, -1, 0, BOTH, DNL_X86_FULL) \
     ROW(VUNPCKHPS,      NP, 0F,   0x15, -1, 0, BOTH, DNL_X86_FULL) \
+    ROW(VPUNPCKLBW,     66, 0F,   0x60, -1, 0, BOTH, DNL_X86_FULL) \
+    ROW(VPUNPCKHBW,     66, 0F,   0x68, -1, 0, BOTH, DNL_X86_FULL) \
+    ROW(VPUNPCKLWD,     66, 0F,   0x61, -1, 0, BOTH, DNL_X86_FULL) \
+    ROW(VPUNPCKHWD,     66, 0F,   0x69, -1, 0, BOTH, DNL_X86_FULL) \
     ROW(VSHUFPS,        NP, 0F,   0xC6, -1, 0, BOTH, DNL_X86_FULL) \
     ROW(VPSHUFB,        66, 0F38, 0x00, -1, 0, VEX,  DNL_X86_FULL) \
-    ROW(VPERMPS,        66, 0F38, 0x16, -1, 0, EVEX, DNL_X86_FULL) \
+    ROW(VPERMPS,        66, 0F38, 0x16, -1, 0, BOTH, DNL_X86_FULL) \
+    ROW(VPERMI2PS,      66, 0F38, 0x77, -1, 0, EVEX, DNL_X86_FULL) \
     ROW(VPERMQ,         66, 0F3A, 0x00, -1, 1, VEX,  DNL_X86_FULL) \
     ROW(VPERM2F128,     66, 0F3A, 0x06, -1, 0, VEX,  DNL_X86_FULL) \
     ROW(VSHUFF32X4,     66, 0F3A, 0x23, -1, 0, EVEX, DNL_X86_FULL) \
@@ -6810,22 +6830,27 @@ static inline bool dnl_is_whole_vector(const dnl_generator *g, dnl_span span)
     return span.size == 4 && span.stride == 4 && span.count == g->lanes;
 }
 
-/* A kernel has at most two kinds of tail, whose masks it sets up once. */
+/* A tile has at most two kinds of tail, whose masks are set up before it starts. */
 static int dnl_tail_mask(const dnl_generator *g, int count)
 {
     return count == g->desc->cols % g->lanes ? DNL_MASK_COLS : DNL_MASK_K;
 }
 
-static void dnl_emit_mask(dnl_generator *g, int mask, uint32_t bits)
+static void dnl_emit_mask(dnl_generator *g, int mask, uint64_t bits)
 {
     if (bits && dnl_is_avx512(g))
-        dnl_x86_vm(g->x, DNL_KMOVW, mask, dnl_sized(dnl_x86_constant(g->x, &bits, 4), 16));
+        dnl_x86_vm(g->x, DNL_KMOVQ, mask, dnl_sized(dnl_x86_constant(g->x, &bits, 8), 16));
 }
 
-/* For the lanes of the last vector, of `count` elements in all. */
+/* For what is left of `count` elements after whole vectors, with `group` of them to a lane. */
+DNL_COLD static void dnl_emit_group_mask(dnl_generator *g, int mask, int64_t count, int group)
+{
+    dnl_emit_mask(g, mask, ((uint64_t)1 << count % ((int64_t)g->lanes * group)) - 1);
+}
+
 static void dnl_emit_tail_mask(dnl_generator *g, int mask, int64_t count)
 {
-    dnl_emit_mask(g, mask, (1U << count % g->lanes) - 1);
+    dnl_emit_group_mask(g, mask, count, 1);
 }
 
 /* The span as an AVX-512 operand, for lanes of `lane` bytes. It gets the narrowest vector that will
@@ -6915,7 +6940,6 @@ enum { DNL_WIDEST_COMB = 24 }; /* bytes between teeth */
  */
 static inline bool dnl_suits_combs(const dnl_generator *g, dnl_span span)
 {
-
     return dnl_is_avx512(g) && span.size == 4 && span.stride % 4 == 0 && span.stride > 4 &&
            span.stride <= DNL_WIDEST_COMB && span.count > 4;
 }
@@ -6948,21 +6972,13 @@ DNL_COLD static void dnl_emit_combs(dnl_generator *g, bool store, int reg, dnl_s
     dnl_give(g, order);
 }
 
-/* Loads a span, and widens it with `extend`. Lanes past its end are zero. */
-DNL_COLD static void dnl_emit_load(dnl_generator *g, int to, dnl_span span, dnl_vector_op extend)
+/* Loads less than a vector into the low bytes of `to`, and zeroes the rest. */
+DNL_COLD static void dnl_emit_load_bytes(dnl_generator *g, int to, dnl_span span)
 {
-    static const dnl_vector_op repeats[] = {DNL_VPBROADCASTB, DNL_VPBROADCASTW, DNL_VBROADCASTSS};
+    static const dnl_vector_op moves[] = {DNL_VMOVDQU8, DNL_VMOVDQU16, DNL_VMOVUPS};
     dnl_x86 *x = g->x;
     bool adjacent = span.stride == span.size;
-
-    if (adjacent && span.count == g->lanes) {
-        dnl_x86_vm(x, extend, to, span.at);
-        return;
-    }
-    if (span.stride == 0 && span.count == g->lanes) {
-        dnl_x86_vm(x, repeats[span.size / 2], to, span.at);
-    } else if (adjacent && dnl_is_avx512(g)) {
-        static const dnl_vector_op moves[] = {DNL_VMOVDQU8, DNL_VMOVDQU16, DNL_VMOVUPS};
+    if (adjacent && dnl_is_avx512(g)) {
         dnl_x86_vm(x, moves[span.size / 2], to, dnl_narrowest(g, span, span.size, true));
     } else if (adjacent && span.size == 4 && !dnl_is_one_piece(span)) {
         uint32_t mask[8] = {0};
@@ -6974,6 +6990,21 @@ DNL_COLD static void dnl_emit_load(dnl_generator *g, int to, dnl_span span, dnl_
     } else {
         dnl_emit_gather(g, to, span);
     }
+}
+
+/* Loads a span, and widens it with `extend`. Lanes past its end are zero. */
+DNL_COLD static void dnl_emit_load(dnl_generator *g, int to, dnl_span span, dnl_vector_op extend)
+{
+    static const dnl_vector_op repeats[] = {DNL_VPBROADCASTB, DNL_VPBROADCASTW, DNL_VBROADCASTSS};
+    dnl_x86 *x = g->x;
+    if (span.stride == span.size && span.count == g->lanes) {
+        dnl_x86_vm(x, extend, to, span.at);
+        return;
+    }
+    if (span.stride == 0 && span.count == g->lanes)
+        dnl_x86_vm(x, repeats[span.size / 2], to, span.at);
+    else
+        dnl_emit_load_bytes(g, to, span);
     if (span.size < 4)
         dnl_x86_vm(x, extend, to, dnl_reg(to));
 }
@@ -7453,16 +7484,22 @@ DNL_COLD static void dnl_emit_program_rows(dnl_lowering *l, const dnl_registers 
     }
 }
 
+/* Frees the tile's registers. */
+static void dnl_emit_tile_copy(dnl_generator *g, const dnl_registers *tile, dnl_rm copy)
+{
+    for (int i = 0; i < tile->rows * tile->vectors; i++) {
+        dnl_x86_mv(g->x, DNL_VMOVUPS_TO, dnl_moved(copy, (int64_t)i * g->x->width), tile->reg[i]);
+        dnl_give(g, tile->reg[i]);
+    }
+}
+
 DNL_COLD static void dnl_emit_program_loop(dnl_lowering *l, const dnl_registers *tile)
 {
     dnl_generator *g = l->g;
     dnl_x86 *x = g->x;
     DNL_MARK(x, "copy the tile to the stack, for the epilogue to loop over");
     dnl_rm copy = dnl_local(DNL_FRAME_TILE);
-    for (int i = 0; i < tile->rows * tile->vectors; i++) {
-        dnl_x86_mv(x, DNL_VMOVUPS_TO, dnl_moved(copy, (int64_t)i * x->width), tile->reg[i]);
-        dnl_give(g, tile->reg[i]);
-    }
+    dnl_emit_tile_copy(g, tile, copy);
 
     /* Narrow tiles go several rows at a time, to have enough vectors in flight. */
     int rows = (int)dnl_min(tile->rows, dnl_max(1, DNL_MAX_SPOTS / tile->vectors));
@@ -7774,6 +7811,82 @@ DNL_COLD static void dnl_emit_operand_starts(dnl_generator *g)
 #endif
 
 /* ================================================================================================
+ * src/x86/interleave.h
+ * ============================================================================================= */
+
+/* Makes vectors of groups from a B whose columns are adjacent, as the kernel reads it.
+ *
+ * Each of a group's rows is loaded as one whole vector, which has the columns of `group` vectors of
+ * groups. Unpacking interleaves rows only within each 16 bytes, so a permutation first deals the
+ * columns out to those parts, four at a time. For pairs, in AVX2:
+ *
+ *     loaded      0 1 2 3 4 5 6 7 | 8 9 A B C D E F
+ *     dealt       0 1 2 3 8 9 A B | 4 5 6 7 C D E F
+ *     low halves  00  11  22  33  | 44  55  66  77
+ */
+#ifndef DNL_X86_INTERLEAVE_H
+#define DNL_X86_INTERLEAVE_H
+
+/* The registers that it takes to make a row of so many vectors, those included. */
+DNL_COLD static int dnl_interleave_registers(int group, int vectors)
+{
+    return (int)dnl_max(vectors + 1, group == 4 && vectors <= 2 ? 4 : group + 1);
+}
+
+/* Interleaves the elements of two registers into the first, and the second if `both` are wanted. */
+DNL_COLD static void dnl_emit_unpack(dnl_generator *g, int size, int *low, int *high, bool both)
+{
+    int first = *low, second = *high;
+    *low = both ? dnl_take(g) : first;
+    dnl_x86_vvv(g->x, size == 1 ? DNL_VPUNPCKLBW : DNL_VPUNPCKLWD, *low, first, second);
+    if (both)
+        dnl_x86_vvv(g->x, size == 1 ? DNL_VPUNPCKHBW : DNL_VPUNPCKHWD, second, first, second);
+    dnl_give(g, both ? first : second);
+}
+
+/* Loads the first `depth` of a pair of rows, `stride` apart, and deals out their columns. */
+DNL_COLD static void dnl_emit_dealt_rows(dnl_generator *g, dnl_span span, int64_t stride, int depth,
+                                         int reg[2])
+{
+    uint32_t words[16];
+    for (int i = 0; i < g->lanes; i++)
+        words[i] =
+            (uint32_t)((i % 4 / span.size * g->lanes / 4 + i / 4) * span.size + i % span.size);
+    bool whole = span.count * span.size == g->x->width;
+    dnl_rm rows[] = {span.at, dnl_moved(span.at, stride)};
+    for (int i = 0; i < 2; i++) {
+        reg[i] = i < depth ? dnl_take(g) : dnl_take_zero(g);
+        span.at = rows[i];
+        if (i < depth && !whole)
+            dnl_emit_load_bytes(g, reg[i], span);
+    }
+    int order = dnl_take(g);
+    dnl_x86_vm(g->x, DNL_VMOVUPS, order, dnl_x86_constant(g->x, words, g->x->width));
+    for (int i = 0; i < 2 && i < depth; i++)
+        dnl_x86_vvm(g->x, DNL_VPERMPS, reg[i], order, whole ? rows[i] : dnl_reg(reg[i]));
+    dnl_give(g, order);
+}
+
+/* Interleaves at most a vector of each of `depth` rows. The rest of each group is zeros. */
+DNL_COLD static void dnl_emit_interleave(dnl_generator *g, dnl_span span, int64_t stride, int depth,
+                                         dnl_rm *result)
+{
+    int vectors = (int)dnl_div_up(span.count, g->lanes), pairs[2][2];
+    for (int i = 0; i < 2 / span.size; i++) {
+        dnl_emit_dealt_rows(g, span, stride, depth - 2 * i, pairs[i]);
+        dnl_emit_unpack(g, span.size, &pairs[i][0], &pairs[i][1], vectors > 2 / span.size);
+        span.at = dnl_moved(span.at, 2 * stride);
+    }
+    for (int v = 0; v < vectors; v++) {
+        if (span.size == 1 && v % 2 == 0)
+            dnl_emit_unpack(g, 2, &pairs[0][v / 2], &pairs[1][v / 2], v + 1 < vectors);
+        result[v] = dnl_reg(span.size == 1 ? pairs[v % 2][v / 2] : pairs[0][v]);
+    }
+}
+
+#endif
+
+/* ================================================================================================
  * src/x86/broadcast.h
  * ============================================================================================= */
 
@@ -7795,42 +7908,45 @@ enum { DNL_MAX_CHAINS = 8 }; /* two multipliers with a latency of four cycles */
 
 typedef struct dnl_chains {
     int count;
+    int depth; /* how much of a group the step has */
     dnl_registers tile[DNL_MAX_CHAINS];
 } dnl_chains;
 
-/* Loads a group of rows from B's source, and interleaves them. */
-DNL_COLD static int dnl_emit_source_group(dnl_generator *g, dnl_rm at, int count)
-{
-    dnl_format format = g->desc->format;
-    int size = dnl_type_size(format.b), word = dnl_take(g);
-    dnl_span span = {at, size, count, size};
-    dnl_vector_op extend = dnl_extension(size == 1 ? DNL_U8 : format.b);
-    dnl_emit_load(g, word, span, extend);
-    for (int i = 1; i < format.group; i++) {
-        int next = dnl_take(g);
-        span.at = dnl_moved(span.at, g->desc->b_source_row);
-        dnl_emit_load(g, next, span, extend);
-        dnl_x86_vmi(g->x, DNL_VPSLLD, next, dnl_reg(next), 8 * size * i);
-        dnl_x86_vvv(g->x, DNL_VORPS, word, word, next);
-        dnl_give(g, next);
-    }
-    return word;
-}
-
-/* One vector of B's row k. While the multipliers are busy the store ports are idle, so packing B on
- * its first use costs next to nothing. */
-DNL_COLD static dnl_rm dnl_emit_b(dnl_generator *g, const dnl_registers *tile, int k, int vector,
-                                  bool shared)
+/* Reads row k of B's source into registers. While the multipliers are busy the store ports are
+ * idle, so packing B on its first use costs next to nothing. */
+DNL_COLD static void dnl_emit_source_vectors(dnl_generator *g, const dnl_chains *chains, int k,
+                                             int vector, dnl_rm *b_row)
 {
     const dnl_layout *b = &g->desc->layout[DNL_SLOT_B];
-    int count = dnl_lanes_in(g, tile->cols, vector);
-    if (!g->packing)
-        return dnl_emit_b_vector(g, dnl_within(g, dnl_mem(DNL_B, 0), b, k, vector),
-                                 b->padded ? g->lanes : count, shared);
+    int group = g->desc->format.group, size = 4 / group;
+    int64_t stride = g->packing ? g->desc->b_source_row : b->row / group;
+    int count = (int)dnl_min(chains->tile[0].cols - vector * g->lanes, (int64_t)group * g->lanes);
+    dnl_span span = {dnl_mem(DNL_B, stride * k * group + (int64_t)vector * g->lanes * size), size,
+                     count, size};
+    if (group > 1) {
+        dnl_emit_interleave(g, span, stride, chains->depth, &b_row[vector]);
+    } else {
+        b_row[vector] = dnl_reg(dnl_take(g));
+        dnl_emit_load(g, b_row[vector].base, span, DNL_VMOVUPS);
+    }
+    for (int v = vector; g->packing && (v - vector) * g->lanes < count; v++)
+        dnl_x86_mv(g->x, DNL_VMOVUPS_TO, dnl_within(g, dnl_mem(DNL_B_COPY, 0), b, k, v),
+                   b_row[v].base);
+}
 
-    dnl_layout source = {dnl_b_source_step(g->desc), dnl_type_size(g->desc->format.b), false};
-    int reg = dnl_emit_source_group(g, dnl_within(g, dnl_mem(DNL_B, 0), &source, k, vector), count);
-    dnl_x86_mv(g->x, DNL_VMOVUPS_TO, dnl_within(g, dnl_mem(DNL_B_COPY, 0), b, k, vector), reg);
+/* A[row][k] in every lane. A group that ends early is read with what comes before it, and shifted.
+ */
+static dnl_rm dnl_emit_a(dnl_generator *g, int row, int k, int depth, bool inside)
+{
+    const dnl_layout *a = &g->desc->layout[DNL_SLOT_A];
+    int missing = a->padded ? 0 : 4 - 4 * depth / g->desc->format.group; /* bytes */
+    dnl_rm at = dnl_mem(DNL_A, row * a->row + k * a->col - missing);
+    if (inside && !missing)
+        return dnl_broadcast(at);
+    int reg = dnl_take(g);
+    dnl_x86_vm(g->x, DNL_VBROADCASTSS, reg, at);
+    if (missing)
+        dnl_x86_vmi(g->x, DNL_VPSRLD, reg, dnl_reg(reg), 8 * missing);
     return dnl_reg(reg);
 }
 
@@ -7839,27 +7955,43 @@ DNL_COLD static void dnl_emit_broadcast_step(dnl_generator *g, const void *sums,
 {
     const dnl_chains *chains = (const dnl_chains *)sums;
     const dnl_registers *tile = &chains->tile[k % chains->count];
-    const dnl_layout *a = &g->desc->layout[DNL_SLOT_A];
+    const dnl_layout *b = &g->desc->layout[DNL_SLOT_B];
     /* AVX-512 can broadcast inside the multiply, which pays if A's value is used only once. */
-    dnl_type type = g->desc->format.a;
-    bool a_inside = dnl_is_avx512(g) && tile->vectors == 1 && type != DNL_U8 && type != DNL_S16;
+    dnl_format format = g->desc->format;
+    bool a_inside =
+        dnl_is_avx512(g) && tile->vectors == 1 && format.a != DNL_U8 && format.a != DNL_S16;
+    bool from_source = g->packing || g->desc->interleaves_b;
     dnl_rm b_row[DNL_MAX_VECTORS];
+    for (int v = tile->vectors - 1; from_source && v >= 0; v--)
+        if (v % format.group == 0)
+            dnl_emit_source_vectors(g, chains, k, v, b_row);
 
     for (int row = 0; row < tile->rows; row++) {
-        dnl_rm at = dnl_mem(DNL_A, row * a->row + k * a->col);
-        dnl_rm factor = a_inside ? dnl_broadcast(at) : dnl_reg(dnl_take(g));
-        if (!a_inside)
-            dnl_x86_vm(g->x, DNL_VBROADCASTSS, factor.base, at);
-
+        dnl_rm factor = dnl_emit_a(g, row, k, chains->depth, a_inside);
         for (int v = 0; v < tile->vectors; v++) {
-            if (row == 0)
-                b_row[v] = dnl_emit_b(g, tile, k, v, tile->rows > 1 || a_inside);
+            if (row == 0 && !from_source)
+                b_row[v] = dnl_emit_b_vector(g, dnl_within(g, dnl_mem(DNL_B, 0), b, k, v),
+                                             b->padded ? g->lanes : dnl_lanes_in(g, tile->cols, v),
+                                             tile->rows > 1 || a_inside);
             dnl_emit_multiply(g, tile->reg[row * tile->vectors + v], factor, b_row[v]);
             if (row == tile->rows - 1)
                 dnl_drop(g, b_row[v]);
         }
         dnl_drop(g, factor);
     }
+}
+
+/* One term: its whole groups, and then what is left of k. Returns as dnl_emit_walk does. */
+DNL_COLD static int64_t dnl_emit_term(dnl_generator *g, const dnl_walk *walk)
+{
+    int64_t moved = dnl_emit_walk(g, walk);
+    dnl_chains last = *(const dnl_chains *)walk->sums;
+    last.depth = (int)(g->desc->k % g->desc->format.group);
+    if (last.depth) {
+        DNL_MARK(g->x, "the tail of k");
+        dnl_emit_broadcast_step(g, &last, (int)(walk->steps - moved));
+    }
+    return moved;
 }
 
 /* The batch-reduce loop: the sums stay in their registers from one term to the next. */
@@ -7869,11 +8001,11 @@ DNL_COLD static void dnl_emit_terms(dnl_generator *g, const dnl_walk *walk)
     DNL_MARK(x, g->desc->batch == DNL_BATCH_SINGLE ? "point at A and B" : "batch loop: a term");
     if (g->desc->batch == DNL_BATCH_SINGLE) {
         dnl_emit_operand_starts(g);
-        dnl_emit_walk(g, walk);
+        dnl_emit_term(g, walk);
     } else if (g->desc->batch == DNL_BATCH_STRIDED) {
         dnl_emit_operand_starts(g);
         dnl_loop loop = dnl_emit_loop(g, DNL_TERMS, DNL_ARGUMENT(count));
-        int64_t moved = dnl_emit_walk(g, walk);
+        int64_t moved = dnl_emit_term(g, walk);
         DNL_MARK(x, "batch loop: on to the next term");
         if (moved) {
             dnl_x86_ri(x, DNL_X_SUB_I, DNL_A, moved * walk->a_step);
@@ -7888,7 +8020,7 @@ DNL_COLD static void dnl_emit_terms(dnl_generator *g, const dnl_walk *walk)
         dnl_emit_operand_starts(g);
         dnl_x86_rm(x, DNL_X_ADD, DNL_A, dnl_mem(DNL_PAIR, offsetof(dnl_pair, a)));
         dnl_x86_rm(x, DNL_X_ADD, DNL_B, dnl_mem(DNL_PAIR, offsetof(dnl_pair, b)));
-        dnl_emit_walk(g, walk);
+        dnl_emit_term(g, walk);
         DNL_MARK(x, "batch loop: on to the next term");
         dnl_x86_ri(x, DNL_X_ADD_I, DNL_PAIR, sizeof(dnl_pair));
         dnl_emit_loop_end(g, loop);
@@ -7938,6 +8070,9 @@ DNL_COLD static void dnl_emit_broadcast_tile(dnl_generator *g, dnl_registers *ti
     int size = tile->rows * tile->vectors;
     dnl_chains chains;
     chains.count = desc->chains;
+    chains.depth = desc->format.group;
+    if (chains.depth > 1 && (g->packing || desc->interleaves_b))
+        dnl_emit_group_mask(g, DNL_MASK_K, tile->cols, chains.depth);
     if (desc->row_counts == DNL_ROWS_ANY && tile->rows < desc->mr)
         chains.count = dnl_broadcast_chains(desc->format, dnl_free_count(g), tile->rows,
                                             desc->nr / g->lanes, desc->k);
@@ -7955,7 +8090,7 @@ DNL_COLD static void dnl_emit_broadcast_tile(dnl_generator *g, dnl_registers *ti
                      chains.count,
                      dnl_emit_broadcast_step,
                      &chains};
-    if (walk.steps)
+    if (desc->k)
         dnl_emit_terms(g, &walk);
 
     DNL_MARK(g->x, "add up the %d chains", chains.count);
@@ -7986,7 +8121,7 @@ enum { DNL_MAX_DOT_COLS = 8, DNL_MAX_DOT_ROWS = 8, DNL_MAX_DOT_CHAINS = 8 };
 typedef struct dnl_dots {
     int rows, cols, chains;
     int first_col;
-    int count; /* the lanes that hold groups: fewer in the last step */
+    int depth; /* the elements along k in a step: fewer in the last */
     int sum[DNL_MAX_DOT_CHAINS][DNL_MAX_DOT_ROWS][DNL_MAX_DOT_COLS];
 } dnl_dots;
 
@@ -8007,21 +8142,33 @@ static int dnl_dot_registers(dnl_format format, int lanes, int mr, int64_t cols,
            dnl_multiply_registers(format);
 }
 
+/* Loads a step's part of a line that needs no widening. */
+DNL_COLD static int dnl_emit_dot_line(dnl_generator *g, dnl_rm at, int depth)
+{
+    int group = g->desc->format.group, reg = dnl_take(g);
+    int size = g->desc->k % group ? 4 / group : 4; /* of what the mask counts */
+    dnl_span span = {at, size, depth * (4 / group) / size, size};
+    if (depth == g->lanes * group)
+        dnl_x86_vm(g->x, DNL_VMOVUPS, reg, at);
+    else
+        dnl_emit_load_bytes(g, reg, span);
+    return reg;
+}
+
 DNL_COLD static void dnl_emit_dot_step(dnl_generator *g, const void *sums, int step)
 {
     const dnl_dots *dots = (const dnl_dots *)sums;
     const dnl_layout *a = &g->desc->layout[DNL_SLOT_A], *b = &g->desc->layout[DNL_SLOT_B];
     int64_t k = (int64_t)step * g->lanes;
-    int a_col[DNL_MAX_DOT_ROWS];
+    int a_col[DNL_MAX_DOT_ROWS], group = g->desc->format.group;
 
-    for (int row = 0; row < dots->rows; row++) {
-        dnl_span span = {dnl_mem(DNL_A, row * a->row + k * a->col), 4, dots->count, 4};
-        a_col[row] = dnl_take(g);
-        dnl_emit_load(g, a_col[row], span, DNL_VMOVUPS);
-    }
+    for (int row = 0; row < dots->rows; row++)
+        a_col[row] = dnl_emit_dot_line(g, dnl_mem(DNL_A, row * a->row + k * a->col), dots->depth);
     for (int col = 0; col < dots->cols; col++) {
         dnl_rm at = dnl_mem(DNL_B, (dots->first_col + col) * b->col + k * b->row);
-        dnl_rm factor = dnl_emit_b_vector(g, at, dots->count, dots->rows > 1);
+        dnl_rm factor = dots->depth % group
+                            ? dnl_reg(dnl_emit_dot_line(g, at, dots->depth))
+                            : dnl_emit_b_vector(g, at, dots->depth / group, dots->rows > 1);
         for (int row = 0; row < dots->rows; row++)
             dnl_emit_multiply(g, dots->sum[step % dots->chains][row][col], dnl_reg(a_col[row]),
                               factor);
@@ -8063,13 +8210,12 @@ DNL_COLD static void dnl_emit_dots(dnl_generator *g, int rows, int first_col, in
     dots.cols = cols;
     dots.chains = desc->chains;
     dots.first_col = first_col;
-    dots.count = g->lanes;
+    dots.depth = g->lanes * desc->format.group;
     DNL_MARK(g->x, "start the sums of %d columns from zero", cols);
     for (int i = 0; i < dots.chains * rows * cols; i++)
         dots.sum[i / cols / rows][i / cols % rows][i % cols] = dnl_take_zero(g);
 
-    int64_t groups = desc->k / desc->format.group;
-    dnl_walk walk = {groups / g->lanes,
+    dnl_walk walk = {desc->k / dots.depth,
                      desc->layout[DNL_SLOT_A].col * g->lanes,
                      desc->layout[DNL_SLOT_B].row * g->lanes,
                      rows * cols,
@@ -8079,9 +8225,9 @@ DNL_COLD static void dnl_emit_dots(dnl_generator *g, int rows, int first_col, in
                      &dots};
     dnl_emit_operand_starts(g);
     int64_t moved = dnl_emit_walk(g, &walk);
-    dots.count = (int)(groups % g->lanes);
+    dots.depth = (int)(desc->k % dots.depth);
     DNL_MARK(g->x, "the tail of k");
-    if (dots.count)
+    if (dots.depth)
         dnl_emit_dot_step(g, &dots, (int)(walk.steps - moved));
 
     DNL_MARK(g->x, "add up the lanes of each sum");
@@ -8099,8 +8245,8 @@ DNL_COLD static void dnl_emit_dots(dnl_generator *g, int rows, int first_col, in
 }
 
 /* The upper part of the tree, over the `span` columns from `first`. */
-static void dnl_emit_dot_tree(dnl_generator *g, const dnl_registers *tile, int first, int span,
-                              uint8_t *result)
+DNL_COLD static void dnl_emit_dot_tree(dnl_generator *g, const dnl_registers *tile, int first,
+                                       int span, uint8_t *result)
 {
     if (span == dnl_dot_cols(g->lanes, g->desc->mr)) {
         dnl_emit_dots(g, tile->rows, first, (int)dnl_min(span, tile->cols - first), result);
@@ -8117,9 +8263,129 @@ static void dnl_emit_dot_tree(dnl_generator *g, const dnl_registers *tile, int f
         dnl_emit_merge(g, result[row], right[row], half);
 }
 
+/* The mask for the tail of k counts groups if they are whole, and otherwise elements. */
+static void dnl_emit_dot_mask(dnl_generator *g)
+{
+    int group = g->desc->format.group, unit = g->desc->k % group ? 1 : group;
+    dnl_emit_group_mask(g, DNL_MASK_K, g->desc->k / unit, group / unit);
+}
+
 static void dnl_emit_dot_tile(dnl_generator *g, dnl_registers *tile)
 {
     dnl_emit_dot_tree(g, tile, 0, g->lanes, tile->reg);
+}
+
+#endif
+
+/* ================================================================================================
+ * src/x86/weave.h
+ * ============================================================================================= */
+
+/* Transposes a few rows that lie woven together, as the channels of pixels do, without leaving the
+ * registers of AVX-512.
+ *
+ *     woven    a0 b0 c0 a1 b1 c1 a2 b2 | c2 a3 b3 c3 a4 b4 c4 a5 | b5 c5 a6 b6 c6 a7 b7 c7
+ *     apart    a0 a1 a2 a3 a4 a5 a6 a7 | b0 b1 b2 b3 b4 b5 b6 b7 | c0 c1 c2 c3 c4 c5 c6 c7
+ *
+ * An even number of rows is halved, by parting the even lanes from the odd. With an odd number, no
+ * two of a row's elements are in the same lane, so blends collect it and a permutation sorts it.
+ * Weaving takes the same steps backward. */
+#ifndef DNL_X86_WEAVE_H
+#define DNL_X86_WEAVE_H
+
+enum { DNL_MOST_WOVEN_ROWS = 8 };
+
+/* Returns a new register, whose lanes are those that `order` picks from the 32 of two others. */
+DNL_COLD static int dnl_emit_pick(dnl_generator *g, dnl_rm order, int low, int high)
+{
+    int to = dnl_take(g);
+    dnl_x86_vm(g->x, DNL_VMOVUPS, to, order);
+    dnl_x86_vvv(g->x, DNL_VPERMI2PS, to, low, high);
+    return to;
+}
+
+/* Parts the even lanes from the odd, or weaves them, in pairs of registers `step` apart. */
+DNL_COLD static void dnl_emit_halving(dnl_generator *g, dnl_registers *tile, int step, bool weaves)
+{
+    uint32_t order[2][16];
+    for (int i = 0; i < 32; i++)
+        order[i / 16][i % 16] = (uint32_t)(weaves ? i / 2 + i % 2 * 16 : i % 16 * 2 + i / 16);
+    int orders[2];
+    for (int i = 0; i < 2; i++) {
+        orders[i] = dnl_take(g);
+        dnl_x86_vm(g->x, DNL_VMOVUPS, orders[i], dnl_x86_constant(g->x, order[i], 64));
+    }
+    for (int i = 0; i < tile->rows; i++) {
+        if (i & step)
+            continue;
+        int low = tile->reg[i], high = tile->reg[i + step];
+        tile->reg[i] = (uint8_t)dnl_emit_pick(g, dnl_reg(orders[0]), low, high);
+        tile->reg[i + step] = (uint8_t)dnl_emit_pick(g, dnl_reg(orders[1]), low, high);
+        dnl_give(g, low);
+        dnl_give(g, high);
+    }
+    dnl_give(g, orders[0]);
+    dnl_give(g, orders[1]);
+}
+
+/* The two steps for `step` sets, each of an odd number of registers that are `step` apart. */
+DNL_COLD static void dnl_emit_sorting(dnl_generator *g, dnl_registers *tile, int step, bool weaves)
+{
+    for (int i = 0; i < tile->rows; i++) {
+        uint32_t order[16];
+        for (int col = 0; col < 16; col++) {
+            int lane = (col * (tile->rows / step) + i / step) % 16;
+            order[weaves ? lane : col] = (uint32_t)(weaves ? col : lane);
+        }
+        int from = tile->reg[i];
+        tile->reg[i] = (uint8_t)dnl_emit_pick(g, dnl_x86_constant(g->x, order, 64), from, from);
+        dnl_give(g, from);
+    }
+}
+
+DNL_COLD static void dnl_emit_blending(dnl_generator *g, dnl_registers *tile, int step, bool weaves)
+{
+    dnl_registers from = *tile;
+    int rows = tile->rows / step;
+    for (int tooth = 0; tooth < rows; tooth++) {
+        uint64_t lanes = 0;
+        for (int lane = tooth; lane < 16; lane += rows)
+            lanes |= 1U << lane;
+        dnl_emit_mask(g, DNL_MASK_COMB, tooth ? lanes : 0);
+        for (int woven = 0; woven < tile->rows; woven++) {
+            int apart = (woven / step * 16 + tooth) % rows * step + woven % step;
+            uint8_t *to = &tile->reg[weaves ? woven : apart];
+            int source = from.reg[weaves ? apart : woven], before = *to;
+            *to = (uint8_t)(tooth == 0 ? source : tooth == 1 ? dnl_take(g) : before);
+            if (tooth)
+                dnl_x86_vvm(g->x, DNL_VBLENDMPS, *to, before,
+                            dnl_masked(dnl_reg(source), DNL_MASK_COMB, false));
+        }
+    }
+    for (int i = 0; i < tile->rows; i++)
+        dnl_give(g, from.reg[i]);
+}
+
+/* The tile has one register for each row. */
+DNL_COLD static void dnl_emit_weave(dnl_generator *g, dnl_registers *tile, bool weaves)
+{
+    int sets = tile->rows & -tile->rows;
+    for (int step = 1; !weaves && step < sets; step *= 2)
+        dnl_emit_halving(g, tile, step, false);
+    if (sets < tile->rows) {
+        (weaves ? dnl_emit_sorting : dnl_emit_blending)(g, tile, sets, weaves);
+        (weaves ? dnl_emit_blending : dnl_emit_sorting)(g, tile, sets, weaves);
+    }
+    for (int step = sets / 2; weaves && step; step /= 2)
+        dnl_emit_halving(g, tile, step, true);
+}
+
+/* Whether an operand's rows are woven: adjacent, and with no gap between columns. */
+static inline bool dnl_is_woven(const dnl_generator *g, const dnl_layout *layout)
+{
+    int64_t rows = g->desc->rows;
+    return dnl_is_avx512(g) && g->desc->row_counts == DNL_ROWS_EXACT && rows > 1 &&
+           rows <= DNL_MOST_WOVEN_ROWS && layout->col == rows * layout->row;
 }
 
 #endif
@@ -8184,12 +8450,32 @@ static void dnl_emit_exchange_halves(dnl_generator *g, uint8_t *upper, const uin
     *upper = (uint8_t)joined;
 }
 
-/* The tile is one vector wide, and has one row or a multiple of four. */
-DNL_COLD static void dnl_emit_transposed_tile(dnl_generator *g, dnl_registers *tile)
+static inline bool dnl_reads_woven(const dnl_generator *g)
+{
+    return dnl_type_size(g->desc->format.a) == 4 && dnl_is_woven(g, &g->desc->layout[DNL_SLOT_A]);
+}
+
+DNL_COLD static void dnl_emit_unwoven_tile(dnl_generator *g, dnl_registers *tile, dnl_rm corner)
+{
+    for (int i = 0; i < tile->rows; i++) {
+        int count = dnl_lanes_in(g, tile->rows * tile->cols, i);
+        dnl_span span = {dnl_moved(corner, (int64_t)i * g->x->width), 4, count, 4};
+        tile->reg[i] = (uint8_t)(count > 0 ? dnl_take(g) : dnl_take_zero(g));
+        if (count > 0)
+            dnl_emit_load(g, tile->reg[i], span, DNL_VMOVUPS);
+    }
+    dnl_emit_weave(g, tile, false);
+}
+
+/* The tile is one vector wide. Unless it is woven, it has one row or a multiple of four. */
+DNL_COLD static void dnl_emit_transposed_tile(dnl_generator *g, dnl_registers *tile, dnl_rm corner)
 {
     const dnl_layout *layout = &g->desc->layout[DNL_SLOT_A];
     DNL_MARK(g->x, "load and transpose");
-    dnl_rm corner = dnl_emit_address(g, DNL_LOADS, DNL_SLOT_A);
+    if (dnl_reads_woven(g)) {
+        dnl_emit_unwoven_tile(g, tile, corner);
+        return;
+    }
     int run = dnl_is_avx512(g) && tile->rows % 8 == 0 && tile->cols > 8 ? 8 : 4;
     for (int row = 0; row < tile->rows; row++) {
         int first_col = row % run / 4 * 8 + row % 4;
@@ -8294,6 +8580,112 @@ DNL_COLD static void dnl_emit_exit(dnl_generator *g, dnl_convention convention)
 #endif
 
 /* ================================================================================================
+ * src/x86/turn.h
+ * ============================================================================================= */
+
+/* The epilogue of a product whose output is adjacent down the columns, which is how a product with
+ * few columns gets its rows into the lanes.
+ *
+ * The tile goes to the stack, and comes back transposed, one vector's width at a time. The program
+ * then runs as it would in a kernel with rows and columns exchanged. */
+#ifndef DNL_X86_TURN_H
+#define DNL_X86_TURN_H
+
+enum { DNL_TURNING_BYTES = DNL_MAX_VECTORS * 64 };
+
+/* Partial sums are stored as they are. */
+static inline bool dnl_turns(const dnl_kernel_desc *desc)
+{
+    return desc->turned && desc->program->steps[desc->program->count - 1].slot == DNL_SLOT_DST;
+}
+
+/* Describes the exchanged kernel, whose slot A is the tile's copy. Returns whether all that the
+ * program loads and stores is woven, so that a transposed tile is just one long row. */
+DNL_COLD static bool dnl_describe_turned(const dnl_generator *g, const dnl_registers *tile,
+                                         dnl_kernel_desc *turned)
+{
+    const dnl_kernel_desc *desc = g->desc;
+    bool woven = tile->rows == desc->rows;
+    for (int i = 0; i < desc->program->count; i++) {
+        const dnl_step *step = &desc->program->steps[i];
+        if (step->op != DNL_LANE_LOAD && step->op != DNL_LANE_STORE)
+            continue;
+        const dnl_layout *layout = &desc->layout[step->slot];
+        dnl_layout exchanged = {layout->col, layout->row, false};
+        turned->layout[step->slot] = exchanged;
+        woven = woven && dnl_is_woven(g, layout);
+    }
+    turned->layout[DNL_SLOT_A].row = 4;
+    turned->layout[DNL_SLOT_A].col = (int64_t)tile->vectors * g->x->width;
+    turned->format.a = DNL_F32;
+    turned->rows = turned->cols = DNL_MAX_VECTORS; /* several tiles, and no tail of its own */
+    return woven;
+}
+
+/* Finishes `cols` of the tile's columns, from the copy's byte DNL_B on. */
+DNL_COLD static void dnl_emit_turned_part(dnl_lowering *l, int rows, int cols, bool woven)
+{
+    dnl_generator *g = l->g;
+    dnl_rm copy = dnl_indexed(DNL_RSP, DNL_B, 0, DNL_FRAME_BYTES);
+    dnl_registers part = {
+        woven ? rows : (int)dnl_round_up(cols, 4), woven ? rows * cols : rows, 1, {0}};
+    dnl_give_all(g);
+    if (woven) {
+        for (int row = 0; row < rows; row++) {
+            part.reg[row] = (uint8_t)dnl_take(g);
+            dnl_x86_vm(g->x, DNL_VMOVUPS, part.reg[row],
+                       dnl_moved(copy, row * g->desc->layout[DNL_SLOT_A].col));
+        }
+        dnl_emit_weave(g, &part, true);
+    } else {
+        dnl_emit_transposed_tile(g, &part, copy);
+    }
+    part.rows = woven ? 1 : cols;
+    part.vectors = (int)dnl_div_up(part.cols, g->lanes);
+    dnl_emit_tail_mask(g, DNL_MASK_K, part.cols);
+    dnl_emit_epilogue(l, &part);
+}
+
+DNL_COLD static void dnl_emit_exchange(dnl_x86 *x)
+{
+    dnl_x86_rm(x, DNL_X_MOV, DNL_TEMP, dnl_reg(DNL_ROW));
+    dnl_x86_rm(x, DNL_X_MOV, DNL_ROW, dnl_reg(DNL_COL));
+    dnl_x86_rm(x, DNL_X_MOV, DNL_COL, dnl_reg(DNL_TEMP));
+}
+
+DNL_COLD static void dnl_emit_turned_epilogue(dnl_lowering *l, const dnl_registers *tile)
+{
+    dnl_generator *g = l->g;
+    dnl_x86 *x = g->x;
+    const dnl_kernel_desc *desc = g->desc;
+    dnl_kernel_desc turned = *desc;
+    bool woven = dnl_describe_turned(g, tile, &turned);
+    int whole = tile->cols / g->lanes * g->lanes;
+    DNL_MARK(x, "copy the tile to the stack, to read it back transposed");
+    dnl_emit_tile_copy(g, tile, dnl_local(DNL_FRAME_BYTES));
+    dnl_emit_exchange(x);
+    g->desc = &turned;
+
+    dnl_x86_ri(x, DNL_X_MOV_I, DNL_B, 0);
+    if (whole) {
+        dnl_label top = dnl_x86_here(x);
+        dnl_emit_turned_part(l, tile->rows, g->lanes, woven);
+        dnl_x86_ri(x, DNL_X_ADD_I, DNL_ROW, g->lanes);
+        dnl_x86_ri(x, DNL_X_ADD_I, DNL_B, x->width);
+        dnl_x86_ri(x, DNL_X_CMP_I, DNL_B, (int64_t)4 * whole);
+        dnl_x86_jump(x, DNL_IF_LESS, top);
+    }
+    if (tile->cols > whole)
+        dnl_emit_turned_part(l, tile->rows, tile->cols - whole, woven);
+    dnl_x86_ri(x, DNL_X_SUB_I, DNL_ROW, whole);
+
+    g->desc = desc;
+    dnl_emit_exchange(x);
+}
+
+#endif
+
+/* ================================================================================================
  * src/x86/function.h
  * ============================================================================================= */
 
@@ -8331,13 +8723,16 @@ DNL_COLD static void dnl_emit_tile(dnl_lowering *epilogue, int rows, int cols)
     else if (desc->method == DNL_METHOD_DOT)
         dnl_emit_dot_tile(g, &tile);
     else if (desc->method == DNL_METHOD_TRANSPOSE)
-        dnl_emit_transposed_tile(g, &tile);
+        dnl_emit_transposed_tile(g, &tile, dnl_emit_address(g, DNL_LOADS, DNL_SLOT_A));
     else
         for (int i = 0; epilogue->has_input && i < rows * tile.vectors; i++)
             tile.reg[i] = (uint8_t)dnl_take_zero(g);
     if (desc->resumes)
         dnl_emit_add_partials(g, &tile);
-    dnl_emit_epilogue(epilogue, &tile);
+    if (dnl_turns(desc))
+        dnl_emit_turned_epilogue(epilogue, &tile);
+    else
+        dnl_emit_epilogue(epilogue, &tile);
     DNL_MARK(g->x, "on to the next tile");
 }
 
@@ -8503,6 +8898,11 @@ DNL_COLD static void dnl_emit_transposed_column(dnl_lowering *epilogue, int rows
     const dnl_kernel_desc *desc = epilogue->g->desc;
     bool exact = desc->row_counts == DNL_ROWS_EXACT;
     dnl_x86_ri(x, DNL_X_MOV_I, DNL_ROW, 0);
+    if (dnl_reads_woven(epilogue->g)) {
+        dnl_emit_tail_mask(epilogue->g, DNL_MASK_K, desc->rows * cols);
+        dnl_emit_tile(epilogue, (int)desc->rows, cols);
+        return;
+    }
     if (desc->rows < LOW || (exact && desc->rows % LOW == 0) || !dnl_may_repeat(desc)) {
         dnl_emit_heights(epilogue, rows, LOW, cols, dnl_emit_tile);
         return;
@@ -8531,10 +8931,10 @@ DNL_COLD static dnl_label dnl_emit_kernel(dnl_x86 *x, const dnl_kernel_desc *des
     dnl_lowering epilogue;
     dnl_prepare_lowering(&epilogue, &g, desc->program);
 
-    dnl_label start = dnl_emit_entry(&g, convention, 0);
+    dnl_label start = dnl_emit_entry(&g, convention, dnl_turns(desc) ? DNL_TURNING_BYTES : 0);
     dnl_emit_tail_mask(&g, DNL_MASK_COLS, desc->cols);
     if (desc->method == DNL_METHOD_DOT)
-        dnl_emit_tail_mask(&g, DNL_MASK_K, desc->k / desc->format.group);
+        dnl_emit_dot_mask(&g);
     if (desc->prefetch_rate > 0)
         dnl_emit_prefetch_start(&g);
     dnl_x86_ri(x, DNL_X_MOV_I, DNL_ROW, 0);
@@ -8637,13 +9037,27 @@ DNL_COLD static double dnl_step_cycles(const dnl_backend *backend, const dnl_pro
     double streams = p->method != DNL_METHOD_DOT ? 1
                      : p->m > MANY_ROWS          ? dnl_crossing_streams
                                                  : dnl_crowded_streams;
+    if (p->method == DNL_METHOD_DOT) /* a short line fills only part of its vector */
+        streams *= dnl_smaller(1, (double)p->k / (tile->format.group * backend->lanes));
     if (!b_in_l1)
         step = dnl_larger(step,
                           streams * vectors * backend->lanes * group_bytes / dnl_l2_bytes_a_cycle);
     /* Loads are never quite free, least of all from L2, so squarer tiles win ties. */
-    const double load = 0.09, load_in_multiply = 0.03, load_from_l2 = 0.14;
-    return step + (vectors > 1 ? load : load_in_multiply) * rows +
-           (b_in_l1 ? load : load_from_l2) * vectors;
+    const double load = 0.09, load_in_multiply = 0.03, load_from_l2 = 0.14, step_in_l2 = 0.1;
+    step += (vectors > 1 ? load : load_in_multiply) * rows;
+    if (b_in_l1)
+        return step + load * vectors;
+    /* A few rows of tiles must either come back for a live B's scattered rows, or pack them. */
+    const double scattered = 0.2;
+    bool comes_back = p->b_in_rows && p->m > tile->mr && p->m <= MANY_ROWS;
+    return step + step_in_l2 + (load_from_l2 + (comes_back ? scattered : 0)) * vectors;
+}
+
+/* The cycles to transpose one vector's width of a tile. */
+static double dnl_turning_cycles(const dnl_backend *backend, const dnl_product *p, int rows)
+{
+    double shuffle = backend->cpu->speeds.shuffle;
+    return p->woven ? rows * (1 + 6 * shuffle) : backend->lanes * (1 + 3 * shuffle);
 }
 
 static double dnl_broadcast_tile_cycles(const dnl_backend *backend, const dnl_product *p,
@@ -8651,9 +9065,10 @@ static double dnl_broadcast_tile_cycles(const dnl_backend *backend, const dnl_pr
 {
     if (rows == 0 || vectors == 0)
         return 0;
-    return (double)dnl_div_up(p->k, tile->format.group) *
-               dnl_step_cycles(backend, p, tile, rows, vectors) +
-           dnl_tile_overhead + rows * vectors * (tile->chains - 0.75);
+    double cycles = (double)dnl_div_up(p->k, tile->format.group) *
+                        dnl_step_cycles(backend, p, tile, rows, vectors) +
+                    dnl_tile_overhead + rows * vectors * (tile->chains - 0.75);
+    return cycles + (p->turned ? vectors * dnl_turning_cycles(backend, p, rows) : 0);
 }
 
 DNL_COLD static double dnl_broadcast_cycles(const dnl_backend *backend, const dnl_product *p,
@@ -8678,23 +9093,32 @@ DNL_COLD static void dnl_choose_broadcast_tile(const dnl_backend *backend, const
     int64_t widest = dnl_min(DNL_MAX_TILE_VECTORS, dnl_div_up(p->n, backend->lanes));
     best->seeds = true;
     dnl_tile tile = *best;
+    double least = 0;
     tile.mr = (int)dnl_min(p->m, p->any_rows ? DNL_MAX_VARYING_TILE_ROWS : DNL_MAX_TILE_ROWS);
+    if (p->turned)
+        tile.mr = (int)dnl_min(tile.mr, backend->lanes);
     if (p->most_rows)
         tile.mr = (int)dnl_min(tile.mr, p->most_rows);
 
     for (int vectors = 1; vectors <= widest; vectors++) {
         while (dnl_broadcast_registers(tile.format, tile.mr, vectors, 1) > registers)
             tile.mr--;
+        if (p->woven && tile.mr < p->m)
+            break;
         tile.nr = vectors * backend->lanes;
         tile.chains = dnl_broadcast_chains(tile.format, registers, tile.mr, vectors, p->k);
         tile.cycles = dnl_broadcast_cycles(backend, p, &tile);
-        /* Interleaving a group takes a register. */
         tile.packs_b = !dnl_widens_b(tile.format) &&
-                       dnl_broadcast_registers(tile.format, tile.mr, vectors, tile.chains) +
-                               (tile.format.group > 1) <=
+                       tile.mr * vectors * tile.chains +
+                               dnl_interleave_registers(tile.format.group, vectors) <=
                            registers;
-        if (vectors == 1 || tile.cycles < best->cycles)
+        double cycles = tile.cycles;
+        if (p->b_in_rows && !tile.packs_b && tile.format.group > 1)
+            cycles += (double)p->k * (double)p->n / backend->lanes; /* for a pass of its own */
+        if (vectors == 1 || cycles < least) {
+            least = cycles;
             *best = tile;
+        }
     }
 }
 
@@ -9290,6 +9714,7 @@ static void dnl_x86_start(dnl_x86_backend *self, dnl_isa isa, const dnl_cpu *cpu
     self->base.live_values = dnl_vector_registers(&self->base) - DNL_STEP_REGISTERS;
     self->base.rounds_bf16 = isa != DNL_ISA_AVX2 && cpu->features & DNL_CPU_AVX512_BF16;
     self->base.near_stride = isa == DNL_ISA_AVX2 ? 0 : DNL_WIDEST_COMB;
+    self->base.woven_rows = isa == DNL_ISA_AVX2 ? 1 : DNL_MOST_WOVEN_ROWS;
     self->base.cpu = cpu;
     self->base.arena = arena;
     self->base.tile = dnl_x86_tile;
@@ -9425,7 +9850,8 @@ struct dnl_op {
     int64_t min_length; /* any less makes no output */
     int64_t scratch_bytes;
     const struct dnl_brgemm_plan *brgemm; /* null in other ops */
-    dnl_single_call shortcut;             /* if that is all that a run does */
+    dnl_single_call shortcut;             /* if that is all that a run does, */
+    dnl_single_call sequel;               /* but for this, which writes another slot */
     dnl_conflict *conflicts;
     dnl_binding bindings[DNL_MAX_SLOTS];
 
@@ -9644,6 +10070,15 @@ static dnl_status dnl_run_stages(dnl_op *op, const dnl_args *args, dnl_frame *fr
     return DNL_OK;
 }
 
+/* This leaves the slots where they are: a copy's wide loads would wait for their narrow stores. */
+static inline void dnl_take_shortcut(const dnl_single_call *single, int64_t batch, dnl_call *call)
+{
+    call->rows = single->rows + single->dynamic_rows * batch;
+    call->slot[DNL_SLOT_A] = call->slot[single->route.a];
+    call->slot[DNL_SLOT_B] = call->slot[single->route.b];
+    dnl_call_kernel(single->kernel, call);
+}
+
 static inline dnl_status dnl_execute(dnl_op *op, const dnl_args *args, int64_t batch,
                                      int64_t length)
 {
@@ -9657,10 +10092,11 @@ static inline dnl_status dnl_execute(dnl_op *op, const dnl_args *args, int64_t b
         frame.length = length;
         return dnl_run_stages(op, args, &frame);
     }
-    frame.call.rows = op->shortcut.rows + op->shortcut.dynamic_rows * batch;
-    frame.call.slot[DNL_SLOT_A] = frame.call.slot[op->shortcut.route.a];
-    frame.call.slot[DNL_SLOT_B] = frame.call.slot[op->shortcut.route.b];
-    dnl_call_kernel(op->shortcut.kernel, &frame.call);
+    dnl_take_shortcut(&op->shortcut, batch, &frame.call);
+    if (op->sequel.kernel) {
+        frame.call.slot[DNL_SLOT_DST] = frame.call.slot[op->sequel.route.dst];
+        dnl_take_shortcut(&op->sequel, batch, &frame.call);
+    }
     return DNL_OK;
 }
 
@@ -10029,6 +10465,9 @@ DNL_COLD static void dnl_add_single_call(dnl_setup *s, const dnl_kernel *kernel,
     dnl_add_stage(s, dnl_run_single_call, kept, route.constant, 0);
     if (route.dst == DNL_SLOT_DST)
         s->op->shortcut = single;
+    else if (s->op->shortcut.kernel && route.constant == DNL_NO_SLOT && route.a != DNL_SLOT_DST &&
+             route.b != DNL_SLOT_DST)
+        s->op->sequel = single;
 }
 
 DNL_COLD static dnl_program dnl_new_program(dnl_setup *s)
@@ -10161,7 +10600,8 @@ DNL_COLD static void dnl_list_conflicts(dnl_setup *s)
         if (!s->operands[output].output || op->bindings[output].origin != DNL_FROM_ARGS)
             continue;
         for (int other = DNL_SLOT_DST; other < op->slots; other++)
-            if (other != output && op->bindings[other].origin == DNL_FROM_ARGS)
+            if (op->bindings[other].origin == DNL_FROM_ARGS &&
+                (other > output || !s->operands[other].output))
                 op->conflicts[op->conflict_count++] = dnl_conflict_between(s, output, other);
     }
 }
@@ -10243,7 +10683,7 @@ DNL_COLD static void dnl_finish_op(dnl_setup *s)
     int running = 0;
     for (const dnl_stage *stage = op->stages; stage; stage = stage->next)
         running += stage->constant == DNL_NO_SLOT;
-    if (running > 1)
+    if (running > 1 + (op->sequel.kernel && op->scratch_bytes == 0))
         op->shortcut.kernel = NULL;
 }
 
@@ -10253,6 +10693,7 @@ static bool dnl_follow_recipe(dnl_setup *s, dnl_recipe *recipe, const void *desc
 {
     dnl_op *op = s->op;
     dnl_backend portable;
+    DNL_CLEAR(portable);
     dnl_portable_backend(&portable, dnl_host_cpu(), &op->arena);
     s->backend = &portable;
 #if DNL_JIT
@@ -11248,12 +11689,14 @@ typedef struct dnl_problem {
     /* The points of the other dimensions: independent ones, and summed ones. */
     int64_t batch, k_batch;
     dnl_factor a, b;
-    int dst_size;         /* bytes in an element of dst */
-    int64_t dst_row;      /* and from one of its rows to the next */
-    int strided_operands; /* the epilogue's operands, dst among them, whose columns are not adjacent
-                           */
+    int dst_size;    /* bytes in an element of dst */
+    int64_t dst_row; /* and from one of its rows to the next */
+    /* The epilogue's operands, dst among them, whose columns are not adjacent, and whose rows. */
+    int strided_operands, strided_down;
+    bool woven; /* in all of them, each column starts where the last one ends */
     int epilogue_steps;
     bool any_m, any_k, may_narrow, may_shift, ungrouped; /* as in dnl_product */
+    bool may_regroup; /* kernels may be left to fill the last group of k, and to interleave B */
 } dnl_problem;
 
 typedef enum dnl_access {
@@ -11267,6 +11710,8 @@ typedef struct dnl_plan {
     int lanes;
     dnl_tile tile;
     dnl_access a, b;
+    bool turned;         /* as in dnl_product */
+    bool pads_k;         /* to the tile's granule */
     bool kernel_packs_b; /* during its first row of tiles */
     /* B is read in place after all, in a run that has at most so many rows: [if it finds B on a
      * cache line]. */
@@ -11298,13 +11743,24 @@ static inline int64_t dnl_factor_bytes(const dnl_factor *f, int64_t lines, int64
     return lines * k * dnl_type_size(f->view.type);
 }
 
-/* Whether a kernel can read the factor's lines as they are, with no padding along k. */
-DNL_COLD static bool dnl_has_whole_groups(const dnl_problem *p, const dnl_view *view, dnl_type type,
-                                          const dnl_tile *tile)
+/* Whether the kernels need no padding along k. */
+static bool dnl_takes_k(const dnl_problem *p, const dnl_tile *tile)
 {
     int granule = dnl_granule(tile);
-    return view->type == type && dnl_k_is_adjacent(view) && p->k % granule == 0 &&
-           !(p->any_k && granule > 1);
+    return !(p->any_k && granule > 1) &&
+           (p->k % granule == 0 || (dnl_takes_ragged_k(tile) && p->may_regroup && p->k > granule));
+}
+
+/* The k to tell a kernel that multiplies so much of it. */
+static int64_t dnl_kernel_k(const dnl_plan *plan, int64_t k)
+{
+    return plan->pads_k ? dnl_round_up(k, dnl_granule(&plan->tile)) : k;
+}
+
+/* Whether a kernel can read the factor's lines as they are. */
+static bool dnl_reads_lines(const dnl_plan *plan, const dnl_view *view, dnl_type type)
+{
+    return view->type == type && dnl_k_is_adjacent(view) && !plan->pads_k;
 }
 
 static dnl_access dnl_choose_a_access(const dnl_cpu *cpu, const dnl_problem *p,
@@ -11314,7 +11770,7 @@ static dnl_access dnl_choose_a_access(const dnl_cpu *cpu, const dnl_problem *p,
     dnl_format format = plan->tile.format;
     if (p->a.constant)
         return DNL_PACK_ONCE;
-    if (dnl_has_whole_groups(p, a, format.a, &plan->tile))
+    if (dnl_reads_lines(plan, a, format.a))
         return DNL_READ_IN_PLACE;
     if (plan->method != DNL_METHOD_BROADCAST || a->type != format.a || format.group > 1)
         return DNL_STAGE_BLOCKS;
@@ -11333,10 +11789,13 @@ static dnl_access dnl_choose_b_access(const dnl_cpu *cpu, const dnl_problem *p,
     if (p->b.constant)
         return DNL_PACK_ONCE;
     if (plan->method == DNL_METHOD_DOT)
-        return dnl_has_whole_groups(p, b, format.b, &plan->tile) ? DNL_READ_IN_PLACE
-                                                                 : DNL_STAGE_BLOCKS;
-    if (b->type != format.b || format.group > 1 || !dnl_lines_are_adjacent(b))
+        return dnl_reads_lines(plan, b, format.b) ? DNL_READ_IN_PLACE : DNL_STAGE_BLOCKS;
+    if (b->type != format.b || !dnl_lines_are_adjacent(b))
         return DNL_STAGE_BLOCKS;
+    if (format.group > 1) /* one row of tiles has no use for a packed copy */
+        return plan->kernel_packs_b && p->may_regroup && p->m <= plan->tile.mr && !p->any_m
+                   ? DNL_READ_IN_PLACE
+                   : DNL_STAGE_BLOCKS;
     /* Rows of B that lie far apart crowd into a few cache sets and pages, which matters once
      * several rows of tiles come back for them. */
     bool compact = p->k * dnl_abs(b->k) <= cpu->l1_bytes || p->n <= plan->tile.nr;
@@ -11396,6 +11855,8 @@ DNL_COLD static bool dnl_price_method(const dnl_backend *backend, const dnl_prob
                                       dnl_method method, dnl_plan *plan)
 {
     const dnl_view *a = &p->a.view, *b = &p->b.view;
+    bool turned = method == DNL_METHOD_BROADCAST && backend->woven_rows && p->m > 1 &&
+                  p->dst_row == p->dst_size && p->strided_down < p->strided_operands;
     dnl_product product = {method,
                            a->type,
                            b->type,
@@ -11406,20 +11867,25 @@ DNL_COLD static bool dnl_price_method(const dnl_backend *backend, const dnl_prob
                            p->may_narrow,
                            p->may_shift,
                            p->ungrouped,
+                           !p->b.constant && dnl_lines_are_adjacent(b),
+                           turned,
+                           turned && p->woven && p->m <= backend->woven_rows && !p->any_m,
                            dnl_most_tile_rows(p)};
     DNL_CLEAR(*plan);
     plan->method = method;
     plan->lanes = backend->lanes;
+    plan->turned = turned;
     if ((method != DNL_METHOD_BROADCAST && p->any_k) ||
         !backend->tile(backend, &product, &plan->tile))
         return false;
+    plan->pads_k = !dnl_takes_k(p, &plan->tile);
+    plan->kernel_packs_b = product.b_in_rows && plan->tile.packs_b &&
+                           b->type == plan->tile.format.b && p->k > 0 && !plan->pads_k &&
+                           b->k != 0 && !p->any_k;
     plan->a = dnl_choose_a_access(backend->cpu, p, plan);
     plan->b = dnl_choose_b_access(backend->cpu, p, plan);
+    plan->kernel_packs_b &= plan->b == DNL_STAGE_BLOCKS;
 
-    plan->kernel_packs_b = plan->b == DNL_STAGE_BLOCKS && plan->tile.packs_b &&
-                           b->type == plan->tile.format.b && p->k > 0 &&
-                           p->k % plan->tile.format.group == 0 && dnl_lines_are_adjacent(b) &&
-                           b->k != 0 && !p->any_k;
     double cycles = plan->tile.cycles, m = (double)p->m, n = (double)p->n, k = (double)p->k;
     const double straddling = 0.08; /* what a factor costs whose vectors cross cache lines */
     if (method == DNL_METHOD_DOT)
@@ -11430,10 +11896,7 @@ DNL_COLD static bool dnl_price_method(const dnl_backend *backend, const dnl_prob
     if (plan->a == DNL_STAGE_BLOCKS)
         cycles += dnl_pack_cycles(backend, a, a->k, a->line,
                                   m * dnl_lanes_in_line(a, plan->tile.format.a, k));
-    /* A kernel packs B at no cost, unless it has to interleave, and too few multiplies to hide
-     * that. */
-    bool hidden = plan->kernel_packs_b && (plan->tile.format.group == 1 || p->m > 2);
-    if (plan->b == DNL_STAGE_BLOCKS && !hidden)
+    if (plan->b == DNL_STAGE_BLOCKS && !plan->kernel_packs_b)
         cycles += method == DNL_METHOD_DOT
                       ? dnl_pack_cycles(backend, b, b->k, b->line,
                                         n * dnl_lanes_in_line(b, plan->tile.format.b, k))
@@ -11441,9 +11904,10 @@ DNL_COLD static bool dnl_price_method(const dnl_backend *backend, const dnl_prob
     double memory = dnl_memory_cycles(backend->cpu, p, plan);
     plan->waits_for_memory = memory > 1.2 * cycles;
     cycles = dnl_overlapped(cycles, memory);
-    double vectors = m * (double)dnl_div_up(p->n, backend->lanes);
+    double vectors = turned && !product.woven ? n * (double)dnl_div_up(p->m, plan->tile.mr)
+                                              : m * (double)dnl_div_up(p->n, backend->lanes);
     plan->cycles = cycles * (double)p->k_batch + vectors * 0.4 * p->epilogue_steps +
-                   2 * m * n * p->strided_operands;
+                   2 * m * n * (turned ? p->strided_down : p->strided_operands);
     return true;
 }
 
@@ -12177,13 +12641,18 @@ DNL_COLD static void dnl_fill_problem(const dnl_setup *s, const dnl_contraction 
     p->dst_size = dnl_type_size(out->type);
     p->dst_row = c->m.stride[DNL_SLOT_DST];
 
-    p->strided_operands = 0;
-    for (int slot = DNL_SLOT_DST; slot < c->route.slots; slot++)
-        p->strided_operands += c->n.stride[slot] < 0 || c->n.stride[slot] > 4;
+    p->strided_operands = p->strided_down = 0;
+    p->woven = true;
+    for (int slot = DNL_SLOT_DST; slot < c->route.slots; slot++) {
+        int64_t row = c->m.stride[slot], col = c->n.stride[slot];
+        p->strided_operands += col < 0 || col > 4;
+        p->strided_down += row < 0 || row > 4;
+        p->woven &= col == p->m * row || slot == out->bias;
+    }
     p->any_m = c->m.dynamic;
     p->any_k = c->k.dynamic;
     p->may_narrow = s->options->math == DNL_MATH_BF16 && c->route.dst == DNL_SLOT_DST;
-    p->may_shift = true;
+    p->may_shift = p->may_regroup = true;
     p->ungrouped = false;
 }
 
@@ -12339,13 +12808,16 @@ DNL_COLD static void dnl_describe_product(dnl_setup *s, dnl_contraction *c, cons
     dnl_use_output(s, desc, &plan->tile, *out, program);
     dnl_use_tile(desc, &plan->tile);
 
-    dnl_layout a_layout = {a.line, a.k, false};
+    dnl_layout a_layout = {a.line, a.k, plan->a != DNL_READ_IN_PLACE};
     dnl_layout b_layout = {b.k, b.line,
                            plan->b != DNL_READ_IN_PLACE && plan->method != DNL_METHOD_DOT};
     desc->layout[DNL_SLOT_A] = a_layout;
     desc->layout[DNL_SLOT_B] = b_layout;
     desc->b_panel = b.leap * plan->tile.nr;
-    desc->k = dnl_round_up(p->k, desc->granule);
+    desc->k = dnl_kernel_k(plan, p->k);
+    desc->turned = plan->turned;
+    desc->interleaves_b = plan->b == DNL_READ_IN_PLACE && plan->method == DNL_METHOD_BROADCAST &&
+                          desc->format.group > 1;
     desc->row_counts = p->any_m              ? DNL_ROWS_ANY
                        : plan->chunk == p->m ? DNL_ROWS_EXACT
                                              : DNL_ROWS_BLOCKS;
@@ -12369,7 +12841,7 @@ DNL_COLD static void dnl_build_product_kernels(dnl_setup *s, dnl_contraction *c,
         bool unfinished =
             is_short ? ends_short && (c->k_batch.rank > 0 || plan->splits > 1) : desc->resumes;
         desc->cols = last_cols ? c->n.size % plan->nc : plan->nc;
-        desc->k = dnl_round_up(c->k.dynamic ? 1 : is_short ? last_k : plan->kc, desc->granule);
+        desc->k = dnl_kernel_k(plan, c->k.dynamic ? 1 : is_short ? last_k : plan->kc);
         desc->program = finishes ? epilogue : &keep;
         desc->seed = finishes ? seed : 0;
         if (desc->cols > 0 && (finishes ? plan->splits == 1 && is_short == ends_short : unfinished))

@@ -42,7 +42,7 @@ typedef enum dnl_method {
 typedef struct dnl_format {
     dnl_type a, b;
     /* One multiply takes this many neighbours along k, which lie side by side in both operands. A
-     * kernel's k is a multiple of it, padded with zeros. */
+     * kernel's k is a multiple of it, padded with zeros, but see dnl_takes_ragged_k. */
     int group;
 } dnl_format;
 
@@ -99,12 +99,14 @@ typedef struct dnl_kernel_desc {
      * columns, and rows this far apart. Its first row of tiles then reads call.b_source, and fills
      * slot B for the rest. */
     int64_t b_source_row;
+    bool interleaves_b; /* slot B is itself such a source, and nothing is packed */
     /* Above 0: call.ahead is set, and holds about this many bytes for each multiply-add. */
     double prefetch_rate;
     /* If not 0: each region stands for this many copies of itself, prefetch_gap apart, which are
      * fetched side by side. Memory is faster with several streams. */
     int prefetch_streams;
     int64_t prefetch_gap;
+    bool turned;         /* as in dnl_product */
     bool output_is_near; /* so it needs no prefetching of its own */
     /* Copied from the tile. No element's bits may depend on where its tile lies, or on the other
      * rows that a call with DNL_ROWS_BLOCKS or DNL_ROWS_EXACT brings. */
@@ -148,13 +150,18 @@ typedef struct dnl_product {
     bool may_narrow; /* f32 may be multiplied as bf16 */
     bool may_shift;  /* A may change between s8 and u8, by 128, which the caller makes up for */
     bool ungrouped;  /* floats are multiplied one by one, so that B need not be interleaved */
-    int most_rows;   /* if not 0, a tile of columns in the lanes should be no taller */
+    bool b_in_rows;  /* B is live, and its columns are adjacent */
+    /* Dst is adjacent down the columns, so each tile is transposed before its epilogue. It is woven
+     * too if there are no gaps between the columns, and at most `woven_rows` rows. */
+    bool turned, woven;
+    int most_rows; /* if not 0, a tile of columns in the lanes should be no taller */
 } dnl_product;
 
 static dnl_product dnl_product_of(dnl_method method, dnl_type a, dnl_type b, int64_t m, int64_t n,
                                   int64_t k)
 {
-    dnl_product product = {method, a, b, m, n, k, false, false, false, false, 0};
+    dnl_product product = {method, a,     b,     m,     n,     k,     false,
+                           false,  false, false, false, false, false, 0};
     return product;
 }
 
@@ -178,13 +185,20 @@ typedef struct dnl_tile {
     int granule;
     int chains;    /* the independent partial sums that a tile keeps for each element */
     bool seeds;    /* its kernels take a `seed` */
-    bool packs_b;  /* and a `b_source_row`, for a single term and whole groups */
+    bool packs_b;  /* and a `b_source_row` or `interleaves_b`, for a single term */
     double cycles; /* an estimate for the whole product, with its operands in cache */
 } dnl_tile;
 
 static inline int dnl_granule(const dnl_tile *tile)
 {
     return tile->granule ? tile->granule : tile->format.group;
+}
+
+/* Whether its kernels take a k that ends within a group, in factors that end there too. A line of A
+ * must then have a whole group before its end, unless its layout is padded. */
+static inline bool dnl_takes_ragged_k(const dnl_tile *tile)
+{
+    return !tile->granule && tile->format.a != DNL_S16;
 }
 
 static void dnl_use_tile(dnl_kernel_desc *desc, const dnl_tile *tile)
@@ -204,6 +218,7 @@ struct dnl_backend {
     int live_values;  /* the most that a lane program may hold at once: at least 12 */
     bool rounds_bf16; /* it can store DNL_ROUNDED_BF16 */
     int near_stride;  /* words up to this many bytes apart are moved several at a time */
+    int woven_rows;   /* see dnl_product; if 0, no product may be turned */
     const dnl_cpu *cpu;
     dnl_arena *arena; /* for whatever must last as long as the kernels */
     /* Fills in a tile that starts as zeros. Returns false if the back end does not do this product

@@ -61,13 +61,18 @@ DNL_COLD static void dnl_fill_problem(const dnl_setup *s, const dnl_contraction 
     p->dst_size = dnl_type_size(out->type);
     p->dst_row = c->m.stride[DNL_SLOT_DST];
 
-    p->strided_operands = 0;
-    for (int slot = DNL_SLOT_DST; slot < c->route.slots; slot++)
-        p->strided_operands += c->n.stride[slot] < 0 || c->n.stride[slot] > 4;
+    p->strided_operands = p->strided_down = 0;
+    p->woven = true;
+    for (int slot = DNL_SLOT_DST; slot < c->route.slots; slot++) {
+        int64_t row = c->m.stride[slot], col = c->n.stride[slot];
+        p->strided_operands += col < 0 || col > 4;
+        p->strided_down += row < 0 || row > 4;
+        p->woven &= col == p->m * row || slot == out->bias;
+    }
     p->any_m = c->m.dynamic;
     p->any_k = c->k.dynamic;
     p->may_narrow = s->options->math == DNL_MATH_BF16 && c->route.dst == DNL_SLOT_DST;
-    p->may_shift = true;
+    p->may_shift = p->may_regroup = true;
     p->ungrouped = false;
 }
 
@@ -223,13 +228,16 @@ DNL_COLD static void dnl_describe_product(dnl_setup *s, dnl_contraction *c, cons
     dnl_use_output(s, desc, &plan->tile, *out, program);
     dnl_use_tile(desc, &plan->tile);
 
-    dnl_layout a_layout = {a.line, a.k, false};
+    dnl_layout a_layout = {a.line, a.k, plan->a != DNL_READ_IN_PLACE};
     dnl_layout b_layout = {b.k, b.line,
                            plan->b != DNL_READ_IN_PLACE && plan->method != DNL_METHOD_DOT};
     desc->layout[DNL_SLOT_A] = a_layout;
     desc->layout[DNL_SLOT_B] = b_layout;
     desc->b_panel = b.leap * plan->tile.nr;
-    desc->k = dnl_round_up(p->k, desc->granule);
+    desc->k = dnl_kernel_k(plan, p->k);
+    desc->turned = plan->turned;
+    desc->interleaves_b = plan->b == DNL_READ_IN_PLACE && plan->method == DNL_METHOD_BROADCAST &&
+                          desc->format.group > 1;
     desc->row_counts = p->any_m              ? DNL_ROWS_ANY
                        : plan->chunk == p->m ? DNL_ROWS_EXACT
                                              : DNL_ROWS_BLOCKS;
@@ -253,7 +261,7 @@ DNL_COLD static void dnl_build_product_kernels(dnl_setup *s, dnl_contraction *c,
         bool unfinished =
             is_short ? ends_short && (c->k_batch.rank > 0 || plan->splits > 1) : desc->resumes;
         desc->cols = last_cols ? c->n.size % plan->nc : plan->nc;
-        desc->k = dnl_round_up(c->k.dynamic ? 1 : is_short ? last_k : plan->kc, desc->granule);
+        desc->k = dnl_kernel_k(plan, c->k.dynamic ? 1 : is_short ? last_k : plan->kc);
         desc->program = finishes ? epilogue : &keep;
         desc->seed = finishes ? seed : 0;
         if (desc->cols > 0 && (finishes ? plan->splits == 1 && is_short == ends_short : unfinished))

@@ -63,8 +63,8 @@ DNL_COLD static void dnl_finish_op(dnl_setup *s)
     int running = 0;
     for (const dnl_stage *stage = op->stages; stage; stage = stage->next)
         running += stage->constant == DNL_NO_SLOT;
-    if (running > 1 + (op->shortcuts[1].kernel && op->scratch_bytes == 0))
-        op->shortcuts[0].kernel = NULL;
+    if (running > 1 + (op->sequel.kernel && op->scratch_bytes == 0))
+        op->shortcut.kernel = NULL;
 }
 
 /* Follows the recipe on the op's back end. `unusable` is set if generated code cannot be used. */
@@ -73,6 +73,7 @@ static bool dnl_follow_recipe(dnl_setup *s, dnl_recipe *recipe, const void *desc
 {
     dnl_op *op = s->op;
     dnl_backend portable;
+    DNL_CLEAR(portable);
     dnl_portable_backend(&portable, dnl_host_cpu(), &op->arena);
     s->backend = &portable;
 #if DNL_JIT

@@ -90,8 +90,8 @@ struct dnl_op {
     int64_t min_length; /* any less makes no output */
     int64_t scratch_bytes;
     const struct dnl_brgemm_plan *brgemm; /* null in other ops */
-    /* If these calls are all that a run does. Only the first writes DNL_SLOT_DST. */
-    dnl_single_call shortcuts[2];
+    dnl_single_call shortcut;             /* if that is all that a run does, */
+    dnl_single_call sequel;               /* but for this, which writes another slot */
     dnl_conflict *conflicts;
     dnl_binding bindings[DNL_MAX_SLOTS];
 

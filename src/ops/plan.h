@@ -15,12 +15,14 @@ typedef struct dnl_problem {
     /* The points of the other dimensions: independent ones, and summed ones. */
     int64_t batch, k_batch;
     dnl_factor a, b;
-    int dst_size;         /* bytes in an element of dst */
-    int64_t dst_row;      /* and from one of its rows to the next */
-    int strided_operands; /* the epilogue's operands, dst among them, whose columns are not adjacent
-                           */
+    int dst_size;    /* bytes in an element of dst */
+    int64_t dst_row; /* and from one of its rows to the next */
+    /* The epilogue's operands, dst among them, whose columns are not adjacent, and whose rows. */
+    int strided_operands, strided_down;
+    bool woven; /* in all of them, each column starts where the last one ends */
     int epilogue_steps;
     bool any_m, any_k, may_narrow, may_shift, ungrouped; /* as in dnl_product */
+    bool may_regroup; /* kernels may be left to fill the last group of k, and to interleave B */
 } dnl_problem;
 
 typedef enum dnl_access {
@@ -34,6 +36,8 @@ typedef struct dnl_plan {
     int lanes;
     dnl_tile tile;
     dnl_access a, b;
+    bool turned;         /* as in dnl_product */
+    bool pads_k;         /* to the tile's granule */
     bool kernel_packs_b; /* during its first row of tiles */
     /* B is read in place after all, in a run that has at most so many rows: [if it finds B on a
      * cache line]. */
@@ -65,13 +69,24 @@ static inline int64_t dnl_factor_bytes(const dnl_factor *f, int64_t lines, int64
     return lines * k * dnl_type_size(f->view.type);
 }
 
-/* Whether a kernel can read the factor's lines as they are, with no padding along k. */
-DNL_COLD static bool dnl_has_whole_groups(const dnl_problem *p, const dnl_view *view, dnl_type type,
-                                          const dnl_tile *tile)
+/* Whether the kernels need no padding along k. */
+static bool dnl_takes_k(const dnl_problem *p, const dnl_tile *tile)
 {
     int granule = dnl_granule(tile);
-    return view->type == type && dnl_k_is_adjacent(view) && p->k % granule == 0 &&
-           !(p->any_k && granule > 1);
+    return !(p->any_k && granule > 1) &&
+           (p->k % granule == 0 || (dnl_takes_ragged_k(tile) && p->may_regroup && p->k > granule));
+}
+
+/* The k to tell a kernel that multiplies so much of it. */
+static int64_t dnl_kernel_k(const dnl_plan *plan, int64_t k)
+{
+    return plan->pads_k ? dnl_round_up(k, dnl_granule(&plan->tile)) : k;
+}
+
+/* Whether a kernel can read the factor's lines as they are. */
+static bool dnl_reads_lines(const dnl_plan *plan, const dnl_view *view, dnl_type type)
+{
+    return view->type == type && dnl_k_is_adjacent(view) && !plan->pads_k;
 }
 
 static dnl_access dnl_choose_a_access(const dnl_cpu *cpu, const dnl_problem *p,
@@ -81,7 +96,7 @@ static dnl_access dnl_choose_a_access(const dnl_cpu *cpu, const dnl_problem *p,
     dnl_format format = plan->tile.format;
     if (p->a.constant)
         return DNL_PACK_ONCE;
-    if (dnl_has_whole_groups(p, a, format.a, &plan->tile))
+    if (dnl_reads_lines(plan, a, format.a))
         return DNL_READ_IN_PLACE;
     if (plan->method != DNL_METHOD_BROADCAST || a->type != format.a || format.group > 1)
         return DNL_STAGE_BLOCKS;
@@ -100,10 +115,13 @@ static dnl_access dnl_choose_b_access(const dnl_cpu *cpu, const dnl_problem *p,
     if (p->b.constant)
         return DNL_PACK_ONCE;
     if (plan->method == DNL_METHOD_DOT)
-        return dnl_has_whole_groups(p, b, format.b, &plan->tile) ? DNL_READ_IN_PLACE
-                                                                 : DNL_STAGE_BLOCKS;
-    if (b->type != format.b || format.group > 1 || !dnl_lines_are_adjacent(b))
+        return dnl_reads_lines(plan, b, format.b) ? DNL_READ_IN_PLACE : DNL_STAGE_BLOCKS;
+    if (b->type != format.b || !dnl_lines_are_adjacent(b))
         return DNL_STAGE_BLOCKS;
+    if (format.group > 1) /* one row of tiles has no use for a packed copy */
+        return plan->kernel_packs_b && p->may_regroup && p->m <= plan->tile.mr && !p->any_m
+                   ? DNL_READ_IN_PLACE
+                   : DNL_STAGE_BLOCKS;
     /* Rows of B that lie far apart crowd into a few cache sets and pages, which matters once
      * several rows of tiles come back for them. */
     bool compact = p->k * dnl_abs(b->k) <= cpu->l1_bytes || p->n <= plan->tile.nr;
@@ -163,6 +181,8 @@ DNL_COLD static bool dnl_price_method(const dnl_backend *backend, const dnl_prob
                                       dnl_method method, dnl_plan *plan)
 {
     const dnl_view *a = &p->a.view, *b = &p->b.view;
+    bool turned = method == DNL_METHOD_BROADCAST && backend->woven_rows && p->m > 1 &&
+                  p->dst_row == p->dst_size && p->strided_down < p->strided_operands;
     dnl_product product = {method,
                            a->type,
                            b->type,
@@ -173,20 +193,25 @@ DNL_COLD static bool dnl_price_method(const dnl_backend *backend, const dnl_prob
                            p->may_narrow,
                            p->may_shift,
                            p->ungrouped,
+                           !p->b.constant && dnl_lines_are_adjacent(b),
+                           turned,
+                           turned && p->woven && p->m <= backend->woven_rows && !p->any_m,
                            dnl_most_tile_rows(p)};
     DNL_CLEAR(*plan);
     plan->method = method;
     plan->lanes = backend->lanes;
+    plan->turned = turned;
     if ((method != DNL_METHOD_BROADCAST && p->any_k) ||
         !backend->tile(backend, &product, &plan->tile))
         return false;
+    plan->pads_k = !dnl_takes_k(p, &plan->tile);
+    plan->kernel_packs_b = product.b_in_rows && plan->tile.packs_b &&
+                           b->type == plan->tile.format.b && p->k > 0 && !plan->pads_k &&
+                           b->k != 0 && !p->any_k;
     plan->a = dnl_choose_a_access(backend->cpu, p, plan);
     plan->b = dnl_choose_b_access(backend->cpu, p, plan);
+    plan->kernel_packs_b &= plan->b == DNL_STAGE_BLOCKS;
 
-    plan->kernel_packs_b = plan->b == DNL_STAGE_BLOCKS && plan->tile.packs_b &&
-                           b->type == plan->tile.format.b && p->k > 0 &&
-                           p->k % plan->tile.format.group == 0 && dnl_lines_are_adjacent(b) &&
-                           b->k != 0 && !p->any_k;
     double cycles = plan->tile.cycles, m = (double)p->m, n = (double)p->n, k = (double)p->k;
     const double straddling = 0.08; /* what a factor costs whose vectors cross cache lines */
     if (method == DNL_METHOD_DOT)
@@ -197,10 +222,7 @@ DNL_COLD static bool dnl_price_method(const dnl_backend *backend, const dnl_prob
     if (plan->a == DNL_STAGE_BLOCKS)
         cycles += dnl_pack_cycles(backend, a, a->k, a->line,
                                   m * dnl_lanes_in_line(a, plan->tile.format.a, k));
-    /* A kernel packs B at no cost, unless it has to interleave, and too few multiplies to hide
-     * that. */
-    bool hidden = plan->kernel_packs_b && (plan->tile.format.group == 1 || p->m > 2);
-    if (plan->b == DNL_STAGE_BLOCKS && !hidden)
+    if (plan->b == DNL_STAGE_BLOCKS && !plan->kernel_packs_b)
         cycles += method == DNL_METHOD_DOT
                       ? dnl_pack_cycles(backend, b, b->k, b->line,
                                         n * dnl_lanes_in_line(b, plan->tile.format.b, k))
@@ -208,9 +230,10 @@ DNL_COLD static bool dnl_price_method(const dnl_backend *backend, const dnl_prob
     double memory = dnl_memory_cycles(backend->cpu, p, plan);
     plan->waits_for_memory = memory > 1.2 * cycles;
     cycles = dnl_overlapped(cycles, memory);
-    double vectors = m * (double)dnl_div_up(p->n, backend->lanes);
+    double vectors = turned && !product.woven ? n * (double)dnl_div_up(p->m, plan->tile.mr)
+                                              : m * (double)dnl_div_up(p->n, backend->lanes);
     plan->cycles = cycles * (double)p->k_batch + vectors * 0.4 * p->epilogue_steps +
-                   2 * m * n * p->strided_operands;
+                   2 * m * n * (turned ? p->strided_down : p->strided_operands);
     return true;
 }
 

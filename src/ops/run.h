@@ -111,15 +111,15 @@ static inline dnl_status dnl_execute(dnl_op *op, const dnl_args *args, int64_t b
     if (status != DNL_OK)
         return status;
 
-    if (!op->shortcuts[0].kernel) {
+    if (!op->shortcut.kernel) {
         frame.batch = batch;
         frame.length = length;
         return dnl_run_stages(op, args, &frame);
     }
-    dnl_take_shortcut(&op->shortcuts[0], batch, &frame.call);
-    if (op->shortcuts[1].kernel) {
-        frame.call.slot[DNL_SLOT_DST] = frame.call.slot[op->shortcuts[1].route.dst];
-        dnl_take_shortcut(&op->shortcuts[1], batch, &frame.call);
+    dnl_take_shortcut(&op->shortcut, batch, &frame.call);
+    if (op->sequel.kernel) {
+        frame.call.slot[DNL_SLOT_DST] = frame.call.slot[op->sequel.route.dst];
+        dnl_take_shortcut(&op->sequel, batch, &frame.call);
     }
     return DNL_OK;
 }

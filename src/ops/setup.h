@@ -77,12 +77,11 @@ DNL_COLD static void dnl_add_single_call(dnl_setup *s, const dnl_kernel *kernel,
     if (kept)
         *kept = single;
     dnl_add_stage(s, dnl_run_single_call, kept, route.constant, 0);
-    dnl_single_call *shortcuts = s->op->shortcuts;
     if (route.dst == DNL_SLOT_DST)
-        shortcuts[0] = single;
-    else if (shortcuts[0].kernel && route.constant == DNL_NO_SLOT && route.a != DNL_SLOT_DST &&
+        s->op->shortcut = single;
+    else if (s->op->shortcut.kernel && route.constant == DNL_NO_SLOT && route.a != DNL_SLOT_DST &&
              route.b != DNL_SLOT_DST)
-        shortcuts[1] = single;
+        s->op->sequel = single;
 }
 
 DNL_COLD static dnl_program dnl_new_program(dnl_setup *s)

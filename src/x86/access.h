@@ -28,22 +28,27 @@ static inline bool dnl_is_whole_vector(const dnl_generator *g, dnl_span span)
     return span.size == 4 && span.stride == 4 && span.count == g->lanes;
 }
 
-/* A kernel has at most two kinds of tail, whose masks it sets up once. */
+/* A tile has at most two kinds of tail, whose masks are set up before it starts. */
 static int dnl_tail_mask(const dnl_generator *g, int count)
 {
     return count == g->desc->cols % g->lanes ? DNL_MASK_COLS : DNL_MASK_K;
 }
 
-static void dnl_emit_mask(dnl_generator *g, int mask, uint32_t bits)
+static void dnl_emit_mask(dnl_generator *g, int mask, uint64_t bits)
 {
     if (bits && dnl_is_avx512(g))
-        dnl_x86_vm(g->x, DNL_KMOVW, mask, dnl_sized(dnl_x86_constant(g->x, &bits, 4), 16));
+        dnl_x86_vm(g->x, DNL_KMOVQ, mask, dnl_sized(dnl_x86_constant(g->x, &bits, 8), 16));
 }
 
-/* For the lanes of the last vector, of `count` elements in all. */
+/* For what is left of `count` elements after whole vectors, with `group` of them to a lane. */
+DNL_COLD static void dnl_emit_group_mask(dnl_generator *g, int mask, int64_t count, int group)
+{
+    dnl_emit_mask(g, mask, ((uint64_t)1 << count % ((int64_t)g->lanes * group)) - 1);
+}
+
 static void dnl_emit_tail_mask(dnl_generator *g, int mask, int64_t count)
 {
-    dnl_emit_mask(g, mask, (1U << count % g->lanes) - 1);
+    dnl_emit_group_mask(g, mask, count, 1);
 }
 
 /* The span as an AVX-512 operand, for lanes of `lane` bytes. It gets the narrowest vector that will
@@ -133,7 +138,6 @@ enum { DNL_WIDEST_COMB = 24 }; /* bytes between teeth */
  */
 static inline bool dnl_suits_combs(const dnl_generator *g, dnl_span span)
 {
-
     return dnl_is_avx512(g) && span.size == 4 && span.stride % 4 == 0 && span.stride > 4 &&
            span.stride <= DNL_WIDEST_COMB && span.count > 4;
 }
@@ -166,21 +170,13 @@ DNL_COLD static void dnl_emit_combs(dnl_generator *g, bool store, int reg, dnl_s
     dnl_give(g, order);
 }
 
-/* Loads a span, and widens it with `extend`. Lanes past its end are zero. */
-DNL_COLD static void dnl_emit_load(dnl_generator *g, int to, dnl_span span, dnl_vector_op extend)
+/* Loads less than a vector into the low bytes of `to`, and zeroes the rest. */
+DNL_COLD static void dnl_emit_load_bytes(dnl_generator *g, int to, dnl_span span)
 {
-    static const dnl_vector_op repeats[] = {DNL_VPBROADCASTB, DNL_VPBROADCASTW, DNL_VBROADCASTSS};
+    static const dnl_vector_op moves[] = {DNL_VMOVDQU8, DNL_VMOVDQU16, DNL_VMOVUPS};
     dnl_x86 *x = g->x;
     bool adjacent = span.stride == span.size;
-
-    if (adjacent && span.count == g->lanes) {
-        dnl_x86_vm(x, extend, to, span.at);
-        return;
-    }
-    if (span.stride == 0 && span.count == g->lanes) {
-        dnl_x86_vm(x, repeats[span.size / 2], to, span.at);
-    } else if (adjacent && dnl_is_avx512(g)) {
-        static const dnl_vector_op moves[] = {DNL_VMOVDQU8, DNL_VMOVDQU16, DNL_VMOVUPS};
+    if (adjacent && dnl_is_avx512(g)) {
         dnl_x86_vm(x, moves[span.size / 2], to, dnl_narrowest(g, span, span.size, true));
     } else if (adjacent && span.size == 4 && !dnl_is_one_piece(span)) {
         uint32_t mask[8] = {0};
@@ -192,6 +188,21 @@ DNL_COLD static void dnl_emit_load(dnl_generator *g, int to, dnl_span span, dnl_
     } else {
         dnl_emit_gather(g, to, span);
     }
+}
+
+/* Loads a span, and widens it with `extend`. Lanes past its end are zero. */
+DNL_COLD static void dnl_emit_load(dnl_generator *g, int to, dnl_span span, dnl_vector_op extend)
+{
+    static const dnl_vector_op repeats[] = {DNL_VPBROADCASTB, DNL_VPBROADCASTW, DNL_VBROADCASTSS};
+    dnl_x86 *x = g->x;
+    if (span.stride == span.size && span.count == g->lanes) {
+        dnl_x86_vm(x, extend, to, span.at);
+        return;
+    }
+    if (span.stride == 0 && span.count == g->lanes)
+        dnl_x86_vm(x, repeats[span.size / 2], to, span.at);
+    else
+        dnl_emit_load_bytes(g, to, span);
     if (span.size < 4)
         dnl_x86_vm(x, extend, to, dnl_reg(to));
 }

@@ -12,48 +12,52 @@
 #ifndef DNL_X86_BROADCAST_H
 #define DNL_X86_BROADCAST_H
 
+#include "interleave.h"
 #include "multiply.h"
 
 enum { DNL_MAX_CHAINS = 8 }; /* two multipliers with a latency of four cycles */
 
 typedef struct dnl_chains {
     int count;
+    int depth; /* how much of a group the step has */
     dnl_registers tile[DNL_MAX_CHAINS];
 } dnl_chains;
 
-/* Loads a group of rows from B's source, and interleaves them. */
-DNL_COLD static int dnl_emit_source_group(dnl_generator *g, dnl_rm at, int count)
-{
-    dnl_format format = g->desc->format;
-    int size = dnl_type_size(format.b), word = dnl_take(g);
-    dnl_span span = {at, size, count, size};
-    dnl_vector_op extend = dnl_extension(size == 1 ? DNL_U8 : format.b);
-    dnl_emit_load(g, word, span, extend);
-    for (int i = 1; i < format.group; i++) {
-        int next = dnl_take(g);
-        span.at = dnl_moved(span.at, g->desc->b_source_row);
-        dnl_emit_load(g, next, span, extend);
-        dnl_x86_vmi(g->x, DNL_VPSLLD, next, dnl_reg(next), 8 * size * i);
-        dnl_x86_vvv(g->x, DNL_VORPS, word, word, next);
-        dnl_give(g, next);
-    }
-    return word;
-}
-
-/* One vector of B's row k. While the multipliers are busy the store ports are idle, so packing B on
- * its first use costs next to nothing. */
-DNL_COLD static dnl_rm dnl_emit_b(dnl_generator *g, const dnl_registers *tile, int k, int vector,
-                                  bool shared)
+/* Reads row k of B's source into registers. While the multipliers are busy the store ports are
+ * idle, so packing B on its first use costs next to nothing. */
+DNL_COLD static void dnl_emit_source_vectors(dnl_generator *g, const dnl_chains *chains, int k,
+                                             int vector, dnl_rm *b_row)
 {
     const dnl_layout *b = &g->desc->layout[DNL_SLOT_B];
-    int count = dnl_lanes_in(g, tile->cols, vector);
-    if (!g->packing)
-        return dnl_emit_b_vector(g, dnl_within(g, dnl_mem(DNL_B, 0), b, k, vector),
-                                 b->padded ? g->lanes : count, shared);
+    int group = g->desc->format.group, size = 4 / group;
+    int64_t stride = g->packing ? g->desc->b_source_row : b->row / group;
+    int count = (int)dnl_min(chains->tile[0].cols - vector * g->lanes, (int64_t)group * g->lanes);
+    dnl_span span = {dnl_mem(DNL_B, stride * k * group + (int64_t)vector * g->lanes * size), size,
+                     count, size};
+    if (group > 1) {
+        dnl_emit_interleave(g, span, stride, chains->depth, &b_row[vector]);
+    } else {
+        b_row[vector] = dnl_reg(dnl_take(g));
+        dnl_emit_load(g, b_row[vector].base, span, DNL_VMOVUPS);
+    }
+    for (int v = vector; g->packing && (v - vector) * g->lanes < count; v++)
+        dnl_x86_mv(g->x, DNL_VMOVUPS_TO, dnl_within(g, dnl_mem(DNL_B_COPY, 0), b, k, v),
+                   b_row[v].base);
+}
 
-    dnl_layout source = {dnl_b_source_step(g->desc), dnl_type_size(g->desc->format.b), false};
-    int reg = dnl_emit_source_group(g, dnl_within(g, dnl_mem(DNL_B, 0), &source, k, vector), count);
-    dnl_x86_mv(g->x, DNL_VMOVUPS_TO, dnl_within(g, dnl_mem(DNL_B_COPY, 0), b, k, vector), reg);
+/* A[row][k] in every lane. A group that ends early is read with what comes before it, and shifted.
+ */
+static dnl_rm dnl_emit_a(dnl_generator *g, int row, int k, int depth, bool inside)
+{
+    const dnl_layout *a = &g->desc->layout[DNL_SLOT_A];
+    int missing = a->padded ? 0 : 4 - 4 * depth / g->desc->format.group; /* bytes */
+    dnl_rm at = dnl_mem(DNL_A, row * a->row + k * a->col - missing);
+    if (inside && !missing)
+        return dnl_broadcast(at);
+    int reg = dnl_take(g);
+    dnl_x86_vm(g->x, DNL_VBROADCASTSS, reg, at);
+    if (missing)
+        dnl_x86_vmi(g->x, DNL_VPSRLD, reg, dnl_reg(reg), 8 * missing);
     return dnl_reg(reg);
 }
 
@@ -62,27 +66,43 @@ DNL_COLD static void dnl_emit_broadcast_step(dnl_generator *g, const void *sums,
 {
     const dnl_chains *chains = (const dnl_chains *)sums;
     const dnl_registers *tile = &chains->tile[k % chains->count];
-    const dnl_layout *a = &g->desc->layout[DNL_SLOT_A];
+    const dnl_layout *b = &g->desc->layout[DNL_SLOT_B];
     /* AVX-512 can broadcast inside the multiply, which pays if A's value is used only once. */
-    dnl_type type = g->desc->format.a;
-    bool a_inside = dnl_is_avx512(g) && tile->vectors == 1 && type != DNL_U8 && type != DNL_S16;
+    dnl_format format = g->desc->format;
+    bool a_inside =
+        dnl_is_avx512(g) && tile->vectors == 1 && format.a != DNL_U8 && format.a != DNL_S16;
+    bool from_source = g->packing || g->desc->interleaves_b;
     dnl_rm b_row[DNL_MAX_VECTORS];
+    for (int v = tile->vectors - 1; from_source && v >= 0; v--)
+        if (v % format.group == 0)
+            dnl_emit_source_vectors(g, chains, k, v, b_row);
 
     for (int row = 0; row < tile->rows; row++) {
-        dnl_rm at = dnl_mem(DNL_A, row * a->row + k * a->col);
-        dnl_rm factor = a_inside ? dnl_broadcast(at) : dnl_reg(dnl_take(g));
-        if (!a_inside)
-            dnl_x86_vm(g->x, DNL_VBROADCASTSS, factor.base, at);
-
+        dnl_rm factor = dnl_emit_a(g, row, k, chains->depth, a_inside);
         for (int v = 0; v < tile->vectors; v++) {
-            if (row == 0)
-                b_row[v] = dnl_emit_b(g, tile, k, v, tile->rows > 1 || a_inside);
+            if (row == 0 && !from_source)
+                b_row[v] = dnl_emit_b_vector(g, dnl_within(g, dnl_mem(DNL_B, 0), b, k, v),
+                                             b->padded ? g->lanes : dnl_lanes_in(g, tile->cols, v),
+                                             tile->rows > 1 || a_inside);
             dnl_emit_multiply(g, tile->reg[row * tile->vectors + v], factor, b_row[v]);
             if (row == tile->rows - 1)
                 dnl_drop(g, b_row[v]);
         }
         dnl_drop(g, factor);
     }
+}
+
+/* One term: its whole groups, and then what is left of k. Returns as dnl_emit_walk does. */
+DNL_COLD static int64_t dnl_emit_term(dnl_generator *g, const dnl_walk *walk)
+{
+    int64_t moved = dnl_emit_walk(g, walk);
+    dnl_chains last = *(const dnl_chains *)walk->sums;
+    last.depth = (int)(g->desc->k % g->desc->format.group);
+    if (last.depth) {
+        DNL_MARK(g->x, "the tail of k");
+        dnl_emit_broadcast_step(g, &last, (int)(walk->steps - moved));
+    }
+    return moved;
 }
 
 /* The batch-reduce loop: the sums stay in their registers from one term to the next. */
@@ -92,11 +112,11 @@ DNL_COLD static void dnl_emit_terms(dnl_generator *g, const dnl_walk *walk)
     DNL_MARK(x, g->desc->batch == DNL_BATCH_SINGLE ? "point at A and B" : "batch loop: a term");
     if (g->desc->batch == DNL_BATCH_SINGLE) {
         dnl_emit_operand_starts(g);
-        dnl_emit_walk(g, walk);
+        dnl_emit_term(g, walk);
     } else if (g->desc->batch == DNL_BATCH_STRIDED) {
         dnl_emit_operand_starts(g);
         dnl_loop loop = dnl_emit_loop(g, DNL_TERMS, DNL_ARGUMENT(count));
-        int64_t moved = dnl_emit_walk(g, walk);
+        int64_t moved = dnl_emit_term(g, walk);
         DNL_MARK(x, "batch loop: on to the next term");
         if (moved) {
             dnl_x86_ri(x, DNL_X_SUB_I, DNL_A, moved * walk->a_step);
@@ -111,7 +131,7 @@ DNL_COLD static void dnl_emit_terms(dnl_generator *g, const dnl_walk *walk)
         dnl_emit_operand_starts(g);
         dnl_x86_rm(x, DNL_X_ADD, DNL_A, dnl_mem(DNL_PAIR, offsetof(dnl_pair, a)));
         dnl_x86_rm(x, DNL_X_ADD, DNL_B, dnl_mem(DNL_PAIR, offsetof(dnl_pair, b)));
-        dnl_emit_walk(g, walk);
+        dnl_emit_term(g, walk);
         DNL_MARK(x, "batch loop: on to the next term");
         dnl_x86_ri(x, DNL_X_ADD_I, DNL_PAIR, sizeof(dnl_pair));
         dnl_emit_loop_end(g, loop);
@@ -161,6 +181,9 @@ DNL_COLD static void dnl_emit_broadcast_tile(dnl_generator *g, dnl_registers *ti
     int size = tile->rows * tile->vectors;
     dnl_chains chains;
     chains.count = desc->chains;
+    chains.depth = desc->format.group;
+    if (chains.depth > 1 && (g->packing || desc->interleaves_b))
+        dnl_emit_group_mask(g, DNL_MASK_K, tile->cols, chains.depth);
     if (desc->row_counts == DNL_ROWS_ANY && tile->rows < desc->mr)
         chains.count = dnl_broadcast_chains(desc->format, dnl_free_count(g), tile->rows,
                                             desc->nr / g->lanes, desc->k);
@@ -178,7 +201,7 @@ DNL_COLD static void dnl_emit_broadcast_tile(dnl_generator *g, dnl_registers *ti
                      chains.count,
                      dnl_emit_broadcast_step,
                      &chains};
-    if (walk.steps)
+    if (desc->k)
         dnl_emit_terms(g, &walk);
 
     DNL_MARK(g->x, "add up the %d chains", chains.count);

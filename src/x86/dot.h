@@ -14,7 +14,7 @@ enum { DNL_MAX_DOT_COLS = 8, DNL_MAX_DOT_ROWS = 8, DNL_MAX_DOT_CHAINS = 8 };
 typedef struct dnl_dots {
     int rows, cols, chains;
     int first_col;
-    int count; /* the lanes that hold groups: fewer in the last step */
+    int depth; /* the elements along k in a step: fewer in the last */
     int sum[DNL_MAX_DOT_CHAINS][DNL_MAX_DOT_ROWS][DNL_MAX_DOT_COLS];
 } dnl_dots;
 
@@ -35,21 +35,33 @@ static int dnl_dot_registers(dnl_format format, int lanes, int mr, int64_t cols,
            dnl_multiply_registers(format);
 }
 
+/* Loads a step's part of a line that needs no widening. */
+DNL_COLD static int dnl_emit_dot_line(dnl_generator *g, dnl_rm at, int depth)
+{
+    int group = g->desc->format.group, reg = dnl_take(g);
+    int size = g->desc->k % group ? 4 / group : 4; /* of what the mask counts */
+    dnl_span span = {at, size, depth * (4 / group) / size, size};
+    if (depth == g->lanes * group)
+        dnl_x86_vm(g->x, DNL_VMOVUPS, reg, at);
+    else
+        dnl_emit_load_bytes(g, reg, span);
+    return reg;
+}
+
 DNL_COLD static void dnl_emit_dot_step(dnl_generator *g, const void *sums, int step)
 {
     const dnl_dots *dots = (const dnl_dots *)sums;
     const dnl_layout *a = &g->desc->layout[DNL_SLOT_A], *b = &g->desc->layout[DNL_SLOT_B];
     int64_t k = (int64_t)step * g->lanes;
-    int a_col[DNL_MAX_DOT_ROWS];
+    int a_col[DNL_MAX_DOT_ROWS], group = g->desc->format.group;
 
-    for (int row = 0; row < dots->rows; row++) {
-        dnl_span span = {dnl_mem(DNL_A, row * a->row + k * a->col), 4, dots->count, 4};
-        a_col[row] = dnl_take(g);
-        dnl_emit_load(g, a_col[row], span, DNL_VMOVUPS);
-    }
+    for (int row = 0; row < dots->rows; row++)
+        a_col[row] = dnl_emit_dot_line(g, dnl_mem(DNL_A, row * a->row + k * a->col), dots->depth);
     for (int col = 0; col < dots->cols; col++) {
         dnl_rm at = dnl_mem(DNL_B, (dots->first_col + col) * b->col + k * b->row);
-        dnl_rm factor = dnl_emit_b_vector(g, at, dots->count, dots->rows > 1);
+        dnl_rm factor = dots->depth % group
+                            ? dnl_reg(dnl_emit_dot_line(g, at, dots->depth))
+                            : dnl_emit_b_vector(g, at, dots->depth / group, dots->rows > 1);
         for (int row = 0; row < dots->rows; row++)
             dnl_emit_multiply(g, dots->sum[step % dots->chains][row][col], dnl_reg(a_col[row]),
                               factor);
@@ -91,13 +103,12 @@ DNL_COLD static void dnl_emit_dots(dnl_generator *g, int rows, int first_col, in
     dots.cols = cols;
     dots.chains = desc->chains;
     dots.first_col = first_col;
-    dots.count = g->lanes;
+    dots.depth = g->lanes * desc->format.group;
     DNL_MARK(g->x, "start the sums of %d columns from zero", cols);
     for (int i = 0; i < dots.chains * rows * cols; i++)
         dots.sum[i / cols / rows][i / cols % rows][i % cols] = dnl_take_zero(g);
 
-    int64_t groups = desc->k / desc->format.group;
-    dnl_walk walk = {groups / g->lanes,
+    dnl_walk walk = {desc->k / dots.depth,
                      desc->layout[DNL_SLOT_A].col * g->lanes,
                      desc->layout[DNL_SLOT_B].row * g->lanes,
                      rows * cols,
@@ -107,9 +118,9 @@ DNL_COLD static void dnl_emit_dots(dnl_generator *g, int rows, int first_col, in
                      &dots};
     dnl_emit_operand_starts(g);
     int64_t moved = dnl_emit_walk(g, &walk);
-    dots.count = (int)(groups % g->lanes);
+    dots.depth = (int)(desc->k % dots.depth);
     DNL_MARK(g->x, "the tail of k");
-    if (dots.count)
+    if (dots.depth)
         dnl_emit_dot_step(g, &dots, (int)(walk.steps - moved));
 
     DNL_MARK(g->x, "add up the lanes of each sum");
@@ -127,8 +138,8 @@ DNL_COLD static void dnl_emit_dots(dnl_generator *g, int rows, int first_col, in
 }
 
 /* The upper part of the tree, over the `span` columns from `first`. */
-static void dnl_emit_dot_tree(dnl_generator *g, const dnl_registers *tile, int first, int span,
-                              uint8_t *result)
+DNL_COLD static void dnl_emit_dot_tree(dnl_generator *g, const dnl_registers *tile, int first,
+                                       int span, uint8_t *result)
 {
     if (span == dnl_dot_cols(g->lanes, g->desc->mr)) {
         dnl_emit_dots(g, tile->rows, first, (int)dnl_min(span, tile->cols - first), result);
@@ -143,6 +154,13 @@ static void dnl_emit_dot_tree(dnl_generator *g, const dnl_registers *tile, int f
         memcpy(right, result, (size_t)tile->rows);
     for (int row = 0; row < tile->rows; row++)
         dnl_emit_merge(g, result[row], right[row], half);
+}
+
+/* The mask for the tail of k counts groups if they are whole, and otherwise elements. */
+static void dnl_emit_dot_mask(dnl_generator *g)
+{
+    int group = g->desc->format.group, unit = g->desc->k % group ? 1 : group;
+    dnl_emit_group_mask(g, DNL_MASK_K, g->desc->k / unit, group / unit);
 }
 
 static void dnl_emit_dot_tile(dnl_generator *g, dnl_registers *tile)

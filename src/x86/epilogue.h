@@ -38,16 +38,22 @@ DNL_COLD static void dnl_emit_program_rows(dnl_lowering *l, const dnl_registers 
     }
 }
 
+/* Frees the tile's registers. */
+static void dnl_emit_tile_copy(dnl_generator *g, const dnl_registers *tile, dnl_rm copy)
+{
+    for (int i = 0; i < tile->rows * tile->vectors; i++) {
+        dnl_x86_mv(g->x, DNL_VMOVUPS_TO, dnl_moved(copy, (int64_t)i * g->x->width), tile->reg[i]);
+        dnl_give(g, tile->reg[i]);
+    }
+}
+
 DNL_COLD static void dnl_emit_program_loop(dnl_lowering *l, const dnl_registers *tile)
 {
     dnl_generator *g = l->g;
     dnl_x86 *x = g->x;
     DNL_MARK(x, "copy the tile to the stack, for the epilogue to loop over");
     dnl_rm copy = dnl_local(DNL_FRAME_TILE);
-    for (int i = 0; i < tile->rows * tile->vectors; i++) {
-        dnl_x86_mv(x, DNL_VMOVUPS_TO, dnl_moved(copy, (int64_t)i * x->width), tile->reg[i]);
-        dnl_give(g, tile->reg[i]);
-    }
+    dnl_emit_tile_copy(g, tile, copy);
 
     /* Narrow tiles go several rows at a time, to have enough vectors in flight. */
     int rows = (int)dnl_min(tile->rows, dnl_max(1, DNL_MAX_SPOTS / tile->vectors));

@@ -5,8 +5,7 @@
 #include "broadcast.h"
 #include "convention.h"
 #include "dot.h"
-#include "epilogue.h"
-#include "transpose.h"
+#include "turn.h"
 
 /* ---- Tiles ----------------------------------------------------------------------------------- */
 
@@ -38,13 +37,16 @@ DNL_COLD static void dnl_emit_tile(dnl_lowering *epilogue, int rows, int cols)
     else if (desc->method == DNL_METHOD_DOT)
         dnl_emit_dot_tile(g, &tile);
     else if (desc->method == DNL_METHOD_TRANSPOSE)
-        dnl_emit_transposed_tile(g, &tile);
+        dnl_emit_transposed_tile(g, &tile, dnl_emit_address(g, DNL_LOADS, DNL_SLOT_A));
     else
         for (int i = 0; epilogue->has_input && i < rows * tile.vectors; i++)
             tile.reg[i] = (uint8_t)dnl_take_zero(g);
     if (desc->resumes)
         dnl_emit_add_partials(g, &tile);
-    dnl_emit_epilogue(epilogue, &tile);
+    if (dnl_turns(desc))
+        dnl_emit_turned_epilogue(epilogue, &tile);
+    else
+        dnl_emit_epilogue(epilogue, &tile);
     DNL_MARK(g->x, "on to the next tile");
 }
 
@@ -210,6 +212,11 @@ DNL_COLD static void dnl_emit_transposed_column(dnl_lowering *epilogue, int rows
     const dnl_kernel_desc *desc = epilogue->g->desc;
     bool exact = desc->row_counts == DNL_ROWS_EXACT;
     dnl_x86_ri(x, DNL_X_MOV_I, DNL_ROW, 0);
+    if (dnl_reads_woven(epilogue->g)) {
+        dnl_emit_tail_mask(epilogue->g, DNL_MASK_K, desc->rows * cols);
+        dnl_emit_tile(epilogue, (int)desc->rows, cols);
+        return;
+    }
     if (desc->rows < LOW || (exact && desc->rows % LOW == 0) || !dnl_may_repeat(desc)) {
         dnl_emit_heights(epilogue, rows, LOW, cols, dnl_emit_tile);
         return;
@@ -238,10 +245,10 @@ DNL_COLD static dnl_label dnl_emit_kernel(dnl_x86 *x, const dnl_kernel_desc *des
     dnl_lowering epilogue;
     dnl_prepare_lowering(&epilogue, &g, desc->program);
 
-    dnl_label start = dnl_emit_entry(&g, convention, 0);
+    dnl_label start = dnl_emit_entry(&g, convention, dnl_turns(desc) ? DNL_TURNING_BYTES : 0);
     dnl_emit_tail_mask(&g, DNL_MASK_COLS, desc->cols);
     if (desc->method == DNL_METHOD_DOT)
-        dnl_emit_tail_mask(&g, DNL_MASK_K, desc->k / desc->format.group);
+        dnl_emit_dot_mask(&g);
     if (desc->prefetch_rate > 0)
         dnl_emit_prefetch_start(&g);
     dnl_x86_ri(x, DNL_X_MOV_I, DNL_ROW, 0);

@@ -29,7 +29,7 @@ enum { DNL_X86_FULL = -1, DNL_X86_HALF = -2, DNL_X86_QUARTER = -4 };
     ROW(VBROADCASTSS,   66, 0F38, 0x18, -1, 0, BOTH, 4) \
     ROW(VPBROADCASTW,   66, 0F38, 0x79, -1, 0, BOTH, 2) \
     ROW(VPBROADCASTB,   66, 0F38, 0x78, -1, 0, BOTH, 1) \
-    ROW(KMOVW,          NP, 0F,   0x90, -1, 0, VEX,  2) \
+    ROW(KMOVQ,          NP, 0F,   0x90, -1, 1, VEX,  8) \
     /* Floating point */ \
     ROW(VADDPS,         NP, 0F,   0x58, -1, 0, BOTH, DNL_X86_FULL) \
     ROW(VSUBPS,         NP, 0F,   0x5C, -1, 0, BOTH, DNL_X86_FULL) \
@@ -81,9 +81,14 @@ enum { DNL_X86_FULL = -1, DNL_X86_HALF = -2, DNL_X86_QUARTER = -4 };
     /* Shuffles */ \
     ROW(VUNPCKLPS,      NP, 0F,   0x14, -1, 0, BOTH, DNL_X86_FULL) \
     ROW(VUNPCKHPS,      NP, 0F,   0x15, -1, 0, BOTH, DNL_X86_FULL) \
+    ROW(VPUNPCKLBW,     66, 0F,   0x60, -1, 0, BOTH, DNL_X86_FULL) \
+    ROW(VPUNPCKHBW,     66, 0F,   0x68, -1, 0, BOTH, DNL_X86_FULL) \
+    ROW(VPUNPCKLWD,     66, 0F,   0x61, -1, 0, BOTH, DNL_X86_FULL) \
+    ROW(VPUNPCKHWD,     66, 0F,   0x69, -1, 0, BOTH, DNL_X86_FULL) \
     ROW(VSHUFPS,        NP, 0F,   0xC6, -1, 0, BOTH, DNL_X86_FULL) \
     ROW(VPSHUFB,        66, 0F38, 0x00, -1, 0, VEX,  DNL_X86_FULL) \
-    ROW(VPERMPS,        66, 0F38, 0x16, -1, 0, EVEX, DNL_X86_FULL) \
+    ROW(VPERMPS,        66, 0F38, 0x16, -1, 0, BOTH, DNL_X86_FULL) \
+    ROW(VPERMI2PS,      66, 0F38, 0x77, -1, 0, EVEX, DNL_X86_FULL) \
     ROW(VPERMQ,         66, 0F3A, 0x00, -1, 1, VEX,  DNL_X86_FULL) \
     ROW(VPERM2F128,     66, 0F3A, 0x06, -1, 0, VEX,  DNL_X86_FULL) \
     ROW(VSHUFF32X4,     66, 0F3A, 0x23, -1, 0, EVEX, DNL_X86_FULL) \

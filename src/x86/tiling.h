@@ -84,13 +84,27 @@ DNL_COLD static double dnl_step_cycles(const dnl_backend *backend, const dnl_pro
     double streams = p->method != DNL_METHOD_DOT ? 1
                      : p->m > MANY_ROWS          ? dnl_crossing_streams
                                                  : dnl_crowded_streams;
+    if (p->method == DNL_METHOD_DOT) /* a short line fills only part of its vector */
+        streams *= dnl_smaller(1, (double)p->k / (tile->format.group * backend->lanes));
     if (!b_in_l1)
         step = dnl_larger(step,
                           streams * vectors * backend->lanes * group_bytes / dnl_l2_bytes_a_cycle);
     /* Loads are never quite free, least of all from L2, so squarer tiles win ties. */
-    const double load = 0.09, load_in_multiply = 0.03, load_from_l2 = 0.14;
-    return step + (vectors > 1 ? load : load_in_multiply) * rows +
-           (b_in_l1 ? load : load_from_l2) * vectors;
+    const double load = 0.09, load_in_multiply = 0.03, load_from_l2 = 0.14, step_in_l2 = 0.1;
+    step += (vectors > 1 ? load : load_in_multiply) * rows;
+    if (b_in_l1)
+        return step + load * vectors;
+    /* A few rows of tiles must either come back for a live B's scattered rows, or pack them. */
+    const double scattered = 0.2;
+    bool comes_back = p->b_in_rows && p->m > tile->mr && p->m <= MANY_ROWS;
+    return step + step_in_l2 + (load_from_l2 + (comes_back ? scattered : 0)) * vectors;
+}
+
+/* The cycles to transpose one vector's width of a tile. */
+static double dnl_turning_cycles(const dnl_backend *backend, const dnl_product *p, int rows)
+{
+    double shuffle = backend->cpu->speeds.shuffle;
+    return p->woven ? rows * (1 + 6 * shuffle) : backend->lanes * (1 + 3 * shuffle);
 }
 
 static double dnl_broadcast_tile_cycles(const dnl_backend *backend, const dnl_product *p,
@@ -98,9 +112,10 @@ static double dnl_broadcast_tile_cycles(const dnl_backend *backend, const dnl_pr
 {
     if (rows == 0 || vectors == 0)
         return 0;
-    return (double)dnl_div_up(p->k, tile->format.group) *
-               dnl_step_cycles(backend, p, tile, rows, vectors) +
-           dnl_tile_overhead + rows * vectors * (tile->chains - 0.75);
+    double cycles = (double)dnl_div_up(p->k, tile->format.group) *
+                        dnl_step_cycles(backend, p, tile, rows, vectors) +
+                    dnl_tile_overhead + rows * vectors * (tile->chains - 0.75);
+    return cycles + (p->turned ? vectors * dnl_turning_cycles(backend, p, rows) : 0);
 }
 
 DNL_COLD static double dnl_broadcast_cycles(const dnl_backend *backend, const dnl_product *p,
@@ -125,23 +140,32 @@ DNL_COLD static void dnl_choose_broadcast_tile(const dnl_backend *backend, const
     int64_t widest = dnl_min(DNL_MAX_TILE_VECTORS, dnl_div_up(p->n, backend->lanes));
     best->seeds = true;
     dnl_tile tile = *best;
+    double least = 0;
     tile.mr = (int)dnl_min(p->m, p->any_rows ? DNL_MAX_VARYING_TILE_ROWS : DNL_MAX_TILE_ROWS);
+    if (p->turned)
+        tile.mr = (int)dnl_min(tile.mr, backend->lanes);
     if (p->most_rows)
         tile.mr = (int)dnl_min(tile.mr, p->most_rows);
 
     for (int vectors = 1; vectors <= widest; vectors++) {
         while (dnl_broadcast_registers(tile.format, tile.mr, vectors, 1) > registers)
             tile.mr--;
+        if (p->woven && tile.mr < p->m)
+            break;
         tile.nr = vectors * backend->lanes;
         tile.chains = dnl_broadcast_chains(tile.format, registers, tile.mr, vectors, p->k);
         tile.cycles = dnl_broadcast_cycles(backend, p, &tile);
-        /* Interleaving a group takes a register. */
         tile.packs_b = !dnl_widens_b(tile.format) &&
-                       dnl_broadcast_registers(tile.format, tile.mr, vectors, tile.chains) +
-                               (tile.format.group > 1) <=
+                       tile.mr * vectors * tile.chains +
+                               dnl_interleave_registers(tile.format.group, vectors) <=
                            registers;
-        if (vectors == 1 || tile.cycles < best->cycles)
+        double cycles = tile.cycles;
+        if (p->b_in_rows && !tile.packs_b && tile.format.group > 1)
+            cycles += (double)p->k * (double)p->n / backend->lanes; /* for a pass of its own */
+        if (vectors == 1 || cycles < least) {
+            least = cycles;
             *best = tile;
+        }
     }
 }
 

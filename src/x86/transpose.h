@@ -7,7 +7,7 @@
 #ifndef DNL_X86_TRANSPOSE_H
 #define DNL_X86_TRANSPOSE_H
 
-#include "access.h"
+#include "weave.h"
 
 /* Puts `run` adjacent elements into one part of `to`. Part 0 comes first, and clears the others. */
 DNL_COLD static void dnl_emit_load_part(dnl_generator *g, int to, int part, int run, dnl_rm at)
@@ -56,12 +56,32 @@ static void dnl_emit_exchange_halves(dnl_generator *g, uint8_t *upper, const uin
     *upper = (uint8_t)joined;
 }
 
-/* The tile is one vector wide, and has one row or a multiple of four. */
-DNL_COLD static void dnl_emit_transposed_tile(dnl_generator *g, dnl_registers *tile)
+static inline bool dnl_reads_woven(const dnl_generator *g)
+{
+    return dnl_type_size(g->desc->format.a) == 4 && dnl_is_woven(g, &g->desc->layout[DNL_SLOT_A]);
+}
+
+DNL_COLD static void dnl_emit_unwoven_tile(dnl_generator *g, dnl_registers *tile, dnl_rm corner)
+{
+    for (int i = 0; i < tile->rows; i++) {
+        int count = dnl_lanes_in(g, tile->rows * tile->cols, i);
+        dnl_span span = {dnl_moved(corner, (int64_t)i * g->x->width), 4, count, 4};
+        tile->reg[i] = (uint8_t)(count > 0 ? dnl_take(g) : dnl_take_zero(g));
+        if (count > 0)
+            dnl_emit_load(g, tile->reg[i], span, DNL_VMOVUPS);
+    }
+    dnl_emit_weave(g, tile, false);
+}
+
+/* The tile is one vector wide. Unless it is woven, it has one row or a multiple of four. */
+DNL_COLD static void dnl_emit_transposed_tile(dnl_generator *g, dnl_registers *tile, dnl_rm corner)
 {
     const dnl_layout *layout = &g->desc->layout[DNL_SLOT_A];
     DNL_MARK(g->x, "load and transpose");
-    dnl_rm corner = dnl_emit_address(g, DNL_LOADS, DNL_SLOT_A);
+    if (dnl_reads_woven(g)) {
+        dnl_emit_unwoven_tile(g, tile, corner);
+        return;
+    }
     int run = dnl_is_avx512(g) && tile->rows % 8 == 0 && tile->cols > 8 ? 8 : 4;
     for (int row = 0; row < tile->rows; row++) {
         int first_col = row % run / 4 * 8 + row % 4;

@@ -117,7 +117,20 @@ static inline void tile_sizes(recipe *r)
         *(one_in(3) ? &r->m : one_in(2) ? &r->n : &r->k) = 0;
 }
 
-/* The same for the cache blocks. Each shape stretches the sizes that one kind of blocking cuts. */
+/* Many rows and few columns, so that the rows go in the lanes and are transposed on the way in or
+ * out. A weights' gradient has the layer's outputs as its rows. */
+static inline void narrow_sizes(recipe *r)
+{
+    int many = one_in(2) ? near_multiple(16, 12) : random_int(17, 200);
+    int few = one_in(4) ? random_int(9, 35) : random_int(1, 8);
+    int depth = one_in(2) ? random_int(1, 9) : random_int(10, 70);
+    bool of_weights = r->pass == DNL_BACKWARD_WEIGHTS;
+    r->m = of_weights ? depth : many;
+    r->n = of_weights ? many : few;
+    r->k = of_weights ? few : depth;
+}
+
+/* Around the cache blocks. Each shape stretches the sizes that one kind of blocking cuts. */
 static inline void block_sizes(recipe *r)
 {
     static const struct {
@@ -189,6 +202,7 @@ static const family families[] = {
     {"matmul_types",     MATMUL,        DNL_FORWARD,          any_types,      tile_sizes,      528, BY_BROADCAST | BY_DOT},
     {"matmul_int8",      MATMUL,        DNL_FORWARD,          int8_types,     tile_sizes,      250, BY_BROADCAST},
     {"matmul_blocks",    MATMUL,        DNL_FORWARD,          common_types,   block_sizes,      80, BY_DOT | EVERY_BLOCKING},
+    {"matmul_narrow",    MATMUL,        DNL_FORWARD,          common_types,   narrow_sizes,    300, BY_BROADCAST},
     {"forward",          INNER_PRODUCT, DNL_FORWARD,          f32_types,      tile_sizes,      150, BY_BROADCAST | BY_DOT},
     {"forward_types",    INNER_PRODUCT, DNL_FORWARD,          any_types,      tile_sizes,      176, BY_BROADCAST},
     {"forward_blocks",   INNER_PRODUCT, DNL_FORWARD,          common_types,   block_sizes,      20, TASKS},
@@ -198,10 +212,12 @@ static const family families[] = {
     {"weights",          INNER_PRODUCT, DNL_BACKWARD_WEIGHTS, f32_types,      tile_sizes,      120, BY_BROADCAST},
     {"weights_types",    INNER_PRODUCT, DNL_BACKWARD_WEIGHTS, gradient_types, tile_sizes,      100, BY_BROADCAST},
     {"weights_blocks",   INNER_PRODUCT, DNL_BACKWARD_WEIGHTS, gradient_types, block_sizes,      25, TASKS},
+    {"weights_narrow",   INNER_PRODUCT, DNL_BACKWARD_WEIGHTS, training_types, narrow_sizes,    200, BY_BROADCAST},
     {"brgemm",           BRGEMM,        DNL_FORWARD,          f32_types,      tile_sizes,      150, BY_BROADCAST},
     {"brgemm_types",     BRGEMM,        DNL_FORWARD,          any_types,      tile_sizes,      176, BY_BROADCAST},
     {"map",              MAP,           DNL_FORWARD,          f32_types,      tile_sizes,      300, BY_MAP | BY_TRANSPOSE},
     {"map_types",        MAP,           DNL_FORWARD,          map_types,      tile_sizes,      320, BY_MAP | BY_TRANSPOSE},
+    {"map_narrow",       MAP,           DNL_FORWARD,          f32_types,      narrow_sizes,    200, BY_TRANSPOSE},
     {"map_blocks",       MAP,           DNL_FORWARD,          f32_types,      large_map_sizes,  15, TASKS},
 };
 /* clang-format on */
