@@ -12056,6 +12056,7 @@ enum {
     /* The next block of B is prefetched during a block's last few chunks. Any earlier, and A
      * passing through L2 would push it out again. */
     DNL_CHUNKS_THAT_FETCH_B = 6,
+    DNL_WIDE_TILE = 48,              /* it can afford to take B from L2 */
     DNL_SHORTEST_PREFETCHING_K = 128 /* below it, prefetches cost more than they save */
 };
 
@@ -12084,7 +12085,7 @@ static inline bool dnl_prefers_to_keep_a(const dnl_plan *plan)
 DNL_COLD static int64_t dnl_longest_kc(const dnl_cpu *cpu, const dnl_problem *p,
                                        const dnl_plan *plan)
 {
-    enum { FEW_ROWS = 48, SHORT_KC = 256 };
+    enum { FEW_ROWS = 48, SHORT_KC = 256, DOT_COLS = 4 };
     const dnl_tile *tile = &plan->tile;
     int64_t a_size = dnl_type_size(tile->format.a), b_size = dnl_type_size(tile->format.b);
 
@@ -12099,10 +12100,16 @@ DNL_COLD static int64_t dnl_longest_kc(const dnl_cpu *cpu, const dnl_problem *p,
     if (plan->kernel_packs_b && p->m <= FEW_ROWS &&
         dnl_factor_bytes(&p->b, p->n, p->k) > cpu->l2_bytes)
         return 4 * (int64_t)cpu->speeds.streams;
+    /* A dot tile reads its rows of A again for every few columns, which must not push them out of
+     * L1. */
+    bool streams_a = p->n <= tile->nr && plan->a != DNL_STAGE_BLOCKS && plan->waits_for_memory;
+    if (plan->method == DNL_METHOD_DOT && p->m > 1 && p->n > DOT_COLS &&
+        !(streams_a && p->m > tile->mr))
+        return cpu->l1_bytes * 2 / 3 / (tile->mr * a_size + DOT_COLS * b_size);
     /* If one factor is read only once, only the other need stay. */
     if (p->m <= tile->mr && plan->b != DNL_STAGE_BLOCKS)
         return cpu->l2_bytes / 8 / (p->m * a_size);
-    if (p->n <= tile->nr && plan->a != DNL_STAGE_BLOCKS && plan->waits_for_memory)
+    if (streams_a)
         return cpu->l2_bytes / 8 / (p->n * b_size);
 
     int64_t rows = plan->method == DNL_METHOD_TILES ? dnl_div_up((int64_t)tile->mr * 3, 4)
@@ -12129,7 +12136,10 @@ DNL_COLD static int dnl_choose_splits(const dnl_problem *p, const dnl_plan *plan
     int splits = 1;
     if (p->m > SMALL_SIDE || p->n > SMALL_SIDE || p->batch * p->k_batch > 1)
         return splits;
-    while (splits < MAX_SPLITS && plan->cycles >= 2 * splits * CYCLES_A_SPLIT &&
+    /* With few rows there is little else to share, so the first cut comes sooner. */
+    int first = p->m <= 2 * (int64_t)plan->tile.mr ? CYCLES_A_SPLIT / 3 : CYCLES_A_SPLIT;
+    while (splits < MAX_SPLITS &&
+           plan->cycles >= 2 * splits * (splits == 1 ? first : CYCLES_A_SPLIT) &&
            p->k >= 2 * splits * dnl_max(SHORTEST_SPLIT, 4 * dnl_min(p->m, p->n)))
         splits *= 2;
     return splits;
@@ -12199,30 +12209,75 @@ DNL_COLD static void dnl_choose_chunk(const dnl_cpu *cpu, const dnl_problem *p, 
     }
 }
 
+/* A few rows of tiles do not repay packing B, unless its rows crowd into few cache sets.
+ * Beyond L2 the prefetchers must also follow enough of them for a block of k. */
+DNL_COLD static bool dnl_is_better_unpacked(const dnl_cpu *cpu, const dnl_problem *p,
+                                            const dnl_plan *plan)
+{
+    enum { FEW_ROWS_OF_TILES = 10, FEWER = 4, UNCROWDED_ROWS = 64 };
+    bool in_l2 = dnl_factor_bytes(&p->b, p->n, p->k) <= cpu->l2_bytes;
+    return plan->kernel_packs_b && plan->tile.format.group == 1 && !p->any_m &&
+           p->m <= (int64_t)plan->tile.mr *
+                       (in_l2 && plan->tile.nr >= DNL_WIDE_TILE ? FEW_ROWS_OF_TILES : FEWER) &&
+           (in_l2 ? dnl_rows_in_l1(p->b.view.k) : cpu->speeds.streams) >= UNCROWDED_ROWS;
+}
+
 /* Packing repays a B that is not aligned, or whose rows crowd into few cache sets: a wide tile can
  * afford to take them from L2, and a narrow one cannot. It never repays a run with very
  * few rows. */
 DNL_COLD static void dnl_choose_when_to_pack_b(const dnl_cpu *cpu, const dnl_problem *p,
                                                dnl_plan *plan)
 {
-    enum { FEW_ROWS_OF_TILES = 32, WIDE = 48, PAGE = 4096 };
+    enum { FEW_ROWS_OF_TILES = 32, PAGE = 4096 };
     if (!plan->kernel_packs_b || plan->tile.format.group > 1 || dnl_keeps_partials(p, plan))
         return;
     int64_t b_row = dnl_abs(p->b.view.k), crowded = p->k * dnl_min(b_row & -b_row, PAGE);
     int64_t few = FEW_ROWS_OF_TILES * (int64_t)plan->tile.mr;
-    bool stays = crowded <= (plan->tile.nr >= WIDE ? cpu->l2_bytes / 4 : cpu->l1_bytes * 2 / 3) &&
-                 b_row % DNL_CACHE_LINE == 0 && p->k * b_row <= cpu->l2_bytes;
+    bool stays =
+        crowded <= (plan->tile.nr >= DNL_WIDE_TILE ? cpu->l2_bytes / 4 : cpu->l1_bytes * 2 / 3) &&
+        b_row % DNL_CACHE_LINE == 0 && p->k * b_row <= cpu->l2_bytes;
     plan->rows_without_packing[0] = p->any_m ? 2 * plan->tile.mr : 0;
     plan->rows_without_packing[1] =
         stays && (p->m <= few || p->any_m) ? few : plan->rows_without_packing[0];
 }
 
+/* From L3, prefetching pays only where there are multiplies to hide it behind. From memory it pays
+ * too for any B but one long stream, which the hardware follows better, as it does a batch of tiny
+ * products. */
+DNL_COLD static void dnl_choose_prefetching(const dnl_cpu *cpu, const dnl_problem *p,
+                                            dnl_plan *plan)
+{
+    enum { FEW_ROWS = 6, FEW_STREAMS = 8 };
+    const double l3 = (double)dnl_min(24 << 20, 48 * cpu->l2_bytes),
+                 tiny = (double)cpu->l1_bytes / 3;
+    double bytes = dnl_problem_bytes(p);
+    bool dots = plan->method == DNL_METHOD_DOT;
+    bool hidden = p->m > plan->tile.mr && !plan->waits_for_memory && !dots &&
+                  p->k >= DNL_SHORTEST_PREFETCHING_K && plan->kc >= DNL_SHORTEST_PREFETCHING_K / 2;
+    /* The hardware cannot follow a row of a transposed A for every step of k. */
+    bool scattered = plan->a == DNL_READ_IN_PLACE && !dnl_k_is_adjacent(&p->a.view) &&
+                     p->m > p->n && p->k > FEW_STREAMS;
+    bool from_memory =
+        bytes > l3 && bytes > tiny * (double)(p->batch * p->k_batch) && p->k > 0 &&
+        p->m > FEW_ROWS &&
+        (p->m >= p->n || (!dots && dnl_factor_bytes(&p->b, p->n, p->k) <= cpu->l2_bytes / 2));
+    if (bytes <= (double)(cpu->l2_bytes * plan->workers) || !(hidden || from_memory || scattered))
+        return;
+    int64_t fetching_rows = dnl_min(plan->mc, DNL_CHUNKS_THAT_FETCH_B * plan->chunk);
+    plan->prefetch_rate =
+        (double)dnl_type_size(p->a.view.type) / (double)(plan->keeps_a ? p->n : plan->nc) +
+        (double)dnl_type_size(p->b.view.type) / (double)fetching_rows;
+}
+
 DNL_COLD static void dnl_choose_blocks(const dnl_cpu *cpu, const dnl_problem *p, int workers,
                                        dnl_plan *plan)
 {
-    double bytes = dnl_problem_bytes(p), l2 = (double)cpu->l2_bytes * workers;
-    bool beyond_l2 = bytes > 0.8 * l2;
+    bool beyond_l2 = dnl_problem_bytes(p) > 0.8 * (double)cpu->l2_bytes * workers;
     plan->workers = workers;
+    if (dnl_is_better_unpacked(cpu, p, plan)) {
+        plan->b = DNL_READ_IN_PLACE;
+        plan->kernel_packs_b = false;
+    }
     dnl_choose_kc(cpu, p, plan);
     plan->keeps_a = dnl_prefers_to_keep_a(plan) && !dnl_keeps_partials(p, plan) && !p->any_k &&
                     p->n * plan->kc * dnl_type_size(plan->tile.format.b) > dnl_b_block_budget(cpu);
@@ -12238,15 +12293,7 @@ DNL_COLD static void dnl_choose_blocks(const dnl_cpu *cpu, const dnl_problem *p,
     dnl_choose_chunk(cpu, p, plan, beyond_l2);
     dnl_choose_when_to_pack_b(cpu, p, plan);
 
-    /* Where memory is the limit, the hardware's own prefetchers do better. */
-    if (bytes > l2 && p->m > plan->tile.mr && !plan->waits_for_memory &&
-        plan->method != DNL_METHOD_DOT && p->k >= DNL_SHORTEST_PREFETCHING_K &&
-        plan->kc >= DNL_SHORTEST_PREFETCHING_K / 2) {
-        int64_t fetching_rows = dnl_min(plan->mc, DNL_CHUNKS_THAT_FETCH_B * plan->chunk);
-        plan->prefetch_rate =
-            (double)dnl_type_size(p->a.view.type) / (double)(plan->keeps_a ? p->n : plan->nc) +
-            (double)dnl_type_size(p->b.view.type) / (double)fetching_rows;
-    }
+    dnl_choose_prefetching(cpu, p, plan);
 }
 
 #endif
@@ -14418,12 +14465,15 @@ DNL_COLD static bool dnl_plan_unroller(const dnl_setup *s, const dnl_conv_proble
     patch->folded[DNL_Z] = patch->folded[DNL_Y] = patch->folded[DNL_X] = true;
     patch->rows = axis[DNL_Y].out;
     patch->width = axis[DNL_X].out;
-    patch->groups = dnl_even_block(p->inputs, s->backend->cpu->l2_bytes / 8 / matrix->input, 16);
+    /* Whole vectors of inputs move fastest, unless each input is a long plane. */
+    int64_t l2 = s->backend->cpu->l2_bytes;
+    bool long_planes = p->src_channel != size && 16 * matrix->input > l2 / 2;
+    patch->groups = dnl_even_block(p->inputs, l2 / 8 / matrix->input, long_planes ? 1 : 16);
     patch->channel = matrix->input;
     memcpy(patch->element, matrix->pixel, sizeof patch->element);
     u->cycles = (double)planes * (double)p->inputs / (double)patch->groups *
                 dnl_patch_cycles(s->backend, patch, &u->problem);
-    if (bytes > (double)s->backend->cpu->l2_bytes / 2)
+    if (bytes > (double)l2 / 2)
         u->cycles += dnl_stream_cycles(s->backend->cpu, bytes);
     return true;
 }

@@ -269,6 +269,21 @@ static matrix sparse_matrix(dnl_tensor tensor, double value)
     return x;
 }
 
+/* Beyond L3 even a short k prefetches, by either method, and a transposed A does so sooner. */
+static void factors_from_memory(dnl_isa isa)
+{
+    const dnl_tensor sources[] = {DNL_TENSOR(DNL_F32, 100001, 64), DNL_TENSOR(DNL_F32, 400001, 9),
+                                  DNL_STRIDED(DNL_TENSOR(DNL_F32, 30001, 21), 1, 30001)};
+    for (int i = 0; i < COUNT(sources); i++) {
+        problem p = {.kind = MATMUL, .options.max_isa = isa};
+        p.tensor[SRC] = sources[i];
+        p.tensor[WEIGHTS] = DNL_TENSOR(DNL_F32, sources[i].shape[1], 2 + 6 * i);
+        p.tensor[DST] = DNL_TENSOR(DNL_F32, sources[i].shape[0], 2 + 6 * i);
+        p.tensor[WEIGHTS].constant = true;
+        check_problem(&p);
+    }
+}
+
 static void huge_leading_dimensions(dnl_isa isa)
 {
     if (!HAS_SPARSE_BUFFERS) {
@@ -371,6 +386,7 @@ int main(int argc, char **argv)
     RUN_ON_EACH_ISA(long_bf16_sums);
     RUN_ON_EACH_ISA(against_guard_pages);
     RUN_ON_EACH_ISA(wide_leading_dimensions);
+    RUN_ON_EACH_ISA(factors_from_memory);
     RUN_ON_EACH_ISA(huge_leading_dimensions);
     RUN_ON_EACH_ISA(gradient_of_a_dynamic_batch);
     RUN_ON_EACH_ISA(sum_type_of_another_size);

@@ -104,12 +104,15 @@ DNL_COLD static bool dnl_plan_unroller(const dnl_setup *s, const dnl_conv_proble
     patch->folded[DNL_Z] = patch->folded[DNL_Y] = patch->folded[DNL_X] = true;
     patch->rows = axis[DNL_Y].out;
     patch->width = axis[DNL_X].out;
-    patch->groups = dnl_even_block(p->inputs, s->backend->cpu->l2_bytes / 8 / matrix->input, 16);
+    /* Whole vectors of inputs move fastest, unless each input is a long plane. */
+    int64_t l2 = s->backend->cpu->l2_bytes;
+    bool long_planes = p->src_channel != size && 16 * matrix->input > l2 / 2;
+    patch->groups = dnl_even_block(p->inputs, l2 / 8 / matrix->input, long_planes ? 1 : 16);
     patch->channel = matrix->input;
     memcpy(patch->element, matrix->pixel, sizeof patch->element);
     u->cycles = (double)planes * (double)p->inputs / (double)patch->groups *
                 dnl_patch_cycles(s->backend, patch, &u->problem);
-    if (bytes > (double)s->backend->cpu->l2_bytes / 2)
+    if (bytes > (double)l2 / 2)
         u->cycles += dnl_stream_cycles(s->backend->cpu, bytes);
     return true;
 }
