@@ -7,8 +7,8 @@
 /* Back ends without an exact 8-bit multiply hold A in this type. Users never see it. */
 #define DNL_S16 ((dnl_type)(DNL_U8 + 1))
 
-/* A store of this type takes an f32 and rounds it to bf16, but turns subnormals into zero. It is
- * only for a back end that says `rounds_bf16`. */
+/* A store of this type takes an f32 and rounds it to bf16. In a product's kernel, it turns
+ * subnormals into zero. It is only for a back end that says `rounds_bf16`. */
 #define DNL_ROUNDED_BF16 ((dnl_type)(DNL_U8 + 2))
 
 static const struct {

@@ -13,6 +13,7 @@ DNL_COLD static void dnl_write_map(dnl_program *p, dnl_value element, const void
             dnl_lane_binary(p, DNL_LANE_ISUB, element, dnl_load_operand(p, &out, out.src_zero));
         out.sum_type = DNL_S32;
     }
+    out.of_bf16 = dnl_needs_floats(&out); /* a map keeps subnormals even so */
     dnl_write_output(p, &out, element);
 }
 

@@ -247,11 +247,33 @@ DNL_COLD static void dnl_emit_store(dnl_generator *g, dnl_span span, int from)
     }
 }
 
+/* The conversion flushes subnormals. With a 1 in its exponent, a subnormal is a normal number that
+ * rounds at the same bit, and the 1 can be taken out again afterwards. */
+static void dnl_emit_exact_rounding(dnl_generator *g, int to, int from)
+{
+    const uint32_t exponent = DNL_F32_INFINITY, one = 1 << 23;
+    uint16_t ones[16];
+    for (int i = 0; i < DNL_COUNT(ones); i++)
+        ones[i] = 1 << 7;
+    dnl_x86 *x = g->x;
+    dnl_x86_vvm(x, DNL_VPTESTNMD, DNL_MASK_SELECT, from,
+                dnl_broadcast(dnl_x86_constant(x, &exponent, 4)));
+    dnl_x86_vm(x, DNL_VMOVUPS, to, dnl_reg(from));
+    dnl_x86_vvm(x, DNL_VPADDD, to, to,
+                dnl_masked(dnl_broadcast(dnl_x86_constant(x, &one, 4)), DNL_MASK_SELECT, false));
+    dnl_x86_vvv(x, DNL_VCVTNE2PS2BF16, to, to, to);
+    dnl_rm words = dnl_sized(dnl_x86_constant(x, ones, sizeof ones), sizeof ones);
+    dnl_x86_vvm(x, DNL_VPSUBW, to, to, dnl_masked(words, DNL_MASK_SELECT, false));
+}
+
 /* Stores floats as DNL_ROUNDED_BF16. */
 DNL_COLD static void dnl_emit_rounding_store(dnl_generator *g, dnl_span span, int from)
 {
     int narrow = dnl_take(g);
-    dnl_x86_vvv(g->x, DNL_VCVTNE2PS2BF16, narrow, from, from);
+    if (g->desc->method == DNL_METHOD_MAP || g->desc->method == DNL_METHOD_TRANSPOSE)
+        dnl_emit_exact_rounding(g, narrow, from);
+    else
+        dnl_x86_vvv(g->x, DNL_VCVTNE2PS2BF16, narrow, from, from);
     if (span.stride == span.size)
         dnl_x86_mv(g->x, DNL_VMOVDQU16_TO, dnl_narrowest(g, span, span.size, false), narrow);
     else

@@ -54,6 +54,8 @@ enum { DNL_X86_FULL = -1, DNL_X86_HALF = -2, DNL_X86_QUARTER = -4 };
     ROW(VXORPS,         NP, 0F,   0x57, -1, 0, BOTH, DNL_X86_FULL) \
     ROW(VPADDD,         66, 0F,   0xFE, -1, 0, BOTH, DNL_X86_FULL) \
     ROW(VPSUBD,         66, 0F,   0xFA, -1, 0, BOTH, DNL_X86_FULL) \
+    ROW(VPSUBW,         66, 0F,   0xF9, -1, 0, BOTH, DNL_X86_FULL) \
+    ROW(VPTESTNMD,      F3, 0F38, 0x27, -1, 0, EVEX, DNL_X86_FULL) \
     ROW(VPMULLD,        66, 0F38, 0x40, -1, 0, BOTH, DNL_X86_FULL) \
     ROW(VPMINSD,        66, 0F38, 0x39, -1, 0, BOTH, DNL_X86_FULL) \
     ROW(VPMAXSD,        66, 0F38, 0x3D, -1, 0, BOTH, DNL_X86_FULL) \

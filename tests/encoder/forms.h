@@ -66,6 +66,8 @@ static const form vector_forms[DNL_VECTOR_OPS] = {
     FORM(DNL_VXORPS, "vxorps", "vvV", BROADCASTS),
     FORM(DNL_VPADDD, "vpaddd", "vvV", BROADCASTS),
     FORM(DNL_VPSUBD, "vpsubd", "vvV", BROADCASTS),
+    FORM(DNL_VPSUBW, "vpsubw", "vvV", 0),
+    FORM(DNL_VPTESTNMD, "vptestnmd", "cvV", BROADCASTS),
     FORM(DNL_VPMULLD, "vpmulld", "vvV", BROADCASTS),
     FORM(DNL_VPMINSD, "vpminsd", "vvV", BROADCASTS),
     FORM(DNL_VPMAXSD, "vpmaxsd", "vvV", BROADCASTS),
