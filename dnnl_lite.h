@@ -877,8 +877,8 @@ DNNL_LITE_API const char *dnl_status_text(dnl_status status)
 /* Back ends without an exact 8-bit multiply hold A in this type. Users never see it. */
 #define DNL_S16 ((dnl_type)(DNL_U8 + 1))
 
-/* A store of this type takes an f32 and rounds it to bf16, but turns subnormals into zero. It is
- * only for a back end that says `rounds_bf16`. */
+/* A store of this type takes an f32 and rounds it to bf16. In a product's kernel, it turns
+ * subnormals into zero. It is only for a back end that says `rounds_bf16`. */
 #define DNL_ROUNDED_BF16 ((dnl_type)(DNL_U8 + 2))
 
 static const struct {
@@ -4491,22 +4491,33 @@ typedef struct dnl_chunks {
 #define DNL_UNROLL_CHUNK
 #endif
 
+/* The steps that activations and cells are made of. */
+static inline bool dnl_is_common_step(dnl_lane_op op)
+{
+    return (op >= DNL_LANE_ADD && op <= DNL_LANE_FNMA) || op == DNL_LANE_AND || op == DNL_LANE_SHL;
+}
+
 #if DNL_PORTABLE_AVX2
 /* One instruction on eight lanes: %0 is the result, %1 is a and %2 is b. A `role` of "+x" starts
  * the result as c, and "=x" does not. */
-#define DNL_EACH_YMM(role, instruction) \
-    DNL_EACH(8, { \
+#define DNL_YMM(role, instruction) \
+    { \
         dnl_f32x8 result = *(const dnl_loose_f32x8 *)(c + i); \
         __asm__(instruction \
                 : role(result) \
                 : "x"(*(const dnl_loose_f32x8 *)(a + i)), "m"(*(const dnl_loose_f32x8 *)(b + i))); \
         *(dnl_loose_f32x8 *)(out + i) = result; \
-    })
+    }
+#define DNL_EACH_YMM(role, instruction) DNL_EACH(8, DNL_YMM(role, instruction))
 #define DNL_ON_A(name) DNL_EACH_YMM("=x", name " {%1, %0|%0, %1}")
-#define DNL_ON_A_B(role, name) DNL_EACH_YMM(role, name " {%2, %1, %0|%0, %1, %2}")
+#define DNL_ON_A_B(role, name) \
+    DNL_EACH(8, \
+             DNL_YMM(role, name \
+                     " {%2, %1, %0|%0, %1, %2}") if (DNL_RARELY(i == last && i + 8 < DNL_CHUNK && \
+                                                                chunks == 1)) return true)
 
-/* The steps that activations and cells are made of. It returns false for the others. */
-DNL_FOR_AVX2 DNL_INLINE bool dnl_ymm_common_step(dnl_lane_op op, int imm, DNL_LANES_OF_STEP)
+/* Does a common step, or returns false. In the last chunk, it stops after the vector at `last`. */
+DNL_FOR_AVX2 DNL_INLINE bool dnl_ymm_common_step(dnl_lane_op op, int last, DNL_LANES_OF_STEP)
 {
     switch (op) {
     case DNL_LANE_ADD: DNL_ON_A_B("=x", "vaddps"); break;
@@ -4517,7 +4528,8 @@ DNL_FOR_AVX2 DNL_INLINE bool dnl_ymm_common_step(dnl_lane_op op, int imm, DNL_LA
     case DNL_LANE_MAX: DNL_ON_A_B("=x", "vmaxps"); break;
     case DNL_LANE_FMA: DNL_ON_A_B("+x", "vfmadd231ps"); break;
     case DNL_LANE_FNMA: DNL_ON_A_B("+x", "vfnmadd231ps"); break;
-    case DNL_LANE_SHL: DNL_EACH_LANE(a[i] << imm); break;
+    case DNL_LANE_AND: DNL_ON_A_B("=x", "vandps"); break;
+    case DNL_LANE_SHL: DNL_ON_A_B("=x", "vpsllvd"); break;
     default: return false;
     }
     return true;
@@ -4556,6 +4568,7 @@ DNL_INLINE bool dnl_common_step(dnl_lane_op op, int imm, DNL_LANES_OF_STEP)
     case DNL_LANE_MAX: DNL_EACH_CHOICE(b, DNL_IF_LT, a, a, b); break;
     case DNL_LANE_FMA: DNL_EACH_LANE(dnl_scalar_fma(a[i], b[i], c[i])); break;
     case DNL_LANE_FNMA: DNL_EACH_LANE(dnl_scalar_fma(a[i] ^ DNL_F32_SIGN, b[i], c[i])); break;
+    case DNL_LANE_AND: DNL_EACH_LANE(a[i] & b[i]); break;
     case DNL_LANE_SHL: DNL_EACH_LANE(a[i] << imm); break;
     default: return false;
     }
@@ -4587,7 +4600,6 @@ DNL_INLINE bool dnl_compute_plainly(dnl_lane_op op, int imm, DNL_LANES_OF_STEP)
         default: DNL_EACH_CHOICE(a, DNL_IF_LE, b, c, d); break;
         }
         break;
-    case DNL_LANE_AND: DNL_EACH_LANE(a[i] & b[i]); break;
     case DNL_LANE_OR: DNL_EACH_LANE(a[i] | b[i]); break;
     case DNL_LANE_XOR: DNL_EACH_LANE(a[i] ^ b[i]); break;
     case DNL_LANE_IADD: DNL_EACH_LANE(a[i] + b[i]); break;
@@ -4855,8 +4867,9 @@ typedef struct dnl_script {
     int constant_count;
     int lanes;
     bool avx2;
-    bool pads;  /* some store must write its padding */
-    bool skips; /* some load or store may skip its copy */
+    bool pads;     /* some store must write its padding */
+    bool uncommon; /* some step is not a common one */
+    bool skips;    /* some load or store may skip its copy */
 } dnl_script;
 
 /* ---- Writing one ----------------------------------------------------------------------------- */
@@ -4904,6 +4917,7 @@ DNL_COLD static dnl_home dnl_script_register(dnl_script_writer *w, int step)
 static dnl_order *dnl_script_order(dnl_script *script, dnl_lane_op op, dnl_home out)
 {
     dnl_order *order = &script->orders[script->count++];
+    script->uncommon |= op != DNL_LANE_LOAD && op != DNL_LANE_STORE && !dnl_is_common_step(op);
     order->op = op;
     order->out = out;
     return order;
@@ -4976,6 +4990,8 @@ DNL_COLD static void dnl_script_step(dnl_script_writer *w, int index)
         order->imm = step->imm;
         for (int i = 0; i < 4 && step->in[i] != DNL_NO_VALUE; i++)
             order->in[i] = w->home[step->in[i]];
+        if (op == DNL_LANE_SHL) /* AVX2 takes the count as b */
+            order->in[1] = dnl_script_constant(w->script, (uint32_t)step->imm);
     }
 }
 
@@ -5000,7 +5016,7 @@ DNL_COLD static void dnl_write_script(dnl_script *script, const dnl_kernel_desc 
     int64_t orders = 2, constants = 1;
     for (int i = 0; i < program->count; i++) {
         int op = program->steps[i].op;
-        constants += op == DNL_LANE_CONSTANT;
+        constants += op == DNL_LANE_CONSTANT || op == DNL_LANE_SHL;
         orders += op == DNL_LANE_STORE ? 2 : op != DNL_LANE_CONSTANT;
         if (op == DNL_LANE_INPUT && desc->method != DNL_METHOD_MAP)
             w.busy_until[0] = (int)dnl_max(w.busy_until[0], w.last_use[i]);
@@ -5076,6 +5092,11 @@ DNL_INLINE void dnl_zero_chunk(uint32_t *lanes, bool avx2)
         dnl_vector_store((char *)(lanes + i), &zero, avx2);
 }
 
+static inline int64_t dnl_chunks_in(int64_t lanes)
+{
+    return (lanes + DNL_CHUNK - 1) >> DNL_CHUNK_LOG2;
+}
+
 /* Where each base is, for one patch. */
 typedef struct dnl_bases {
     uint32_t *first[DNL_BASES];
@@ -5088,7 +5109,7 @@ DNL_INLINE dnl_chunks dnl_locate(const dnl_bases *bases, dnl_home home)
     return chunks;
 }
 
-/* The memory of a load or store, or null unless the patch lies there in whole chunks. */
+/* The memory of a load or store, or null unless the patch lies there in chunks. */
 DNL_INLINE dnl_chunks dnl_chunks_in_memory(const dnl_order *order, const dnl_patch *patch)
 {
     dnl_grid memory = dnl_order_grid(order, patch);
@@ -5139,24 +5160,29 @@ DNL_INLINE void dnl_locate_step(dnl_chunks at[5], const dnl_order *order, const 
 
 #if DNL_PORTABLE_AVX2
 /* Does as many common steps as follow each other, and returns the order after them. */
-DNL_FOR_AVX2 DNL_INLINE const dnl_order *
-dnl_ymm_common_run(const dnl_order *order, const dnl_bases *bases, dnl_chunks out, int64_t chunks)
+DNL_FOR_AVX2 DNL_INLINE const dnl_order *dnl_ymm_common_run(const dnl_order *order,
+                                                            const dnl_bases *bases, dnl_chunks out,
+                                                            int64_t chunks, int last)
 {
     for (;; out = dnl_locate(bases, order->out)) {
         dnl_chunks at[5];
         dnl_locate_step(at, order, bases, out);
-        if (!dnl_ymm_common_step(order->op, (int)order->imm, DNL_LANES_AT(at, chunks)) ||
-            (++order)->may_skip)
+        if (!dnl_ymm_common_step(order->op, last, DNL_LANES_AT(at, chunks)) || (++order)->may_skip)
             return order;
     }
 }
 
-/* A tiny block's time goes mostly on finding the inputs, which takes less for a single chunk. */
+/* A tiny block's time goes mostly on finding the inputs, which takes less for a single chunk. A
+ * large one should not keep looking for its last vector. */
 DNL_FOR_AVX2 static const dnl_order *
-dnl_ymm_common_runs(const dnl_order *order, const dnl_bases *bases, dnl_chunks out, int64_t chunks)
+dnl_ymm_common_runs(const dnl_order *order, const dnl_bases *bases, dnl_chunks out, int64_t lanes)
 {
-    return chunks == 1 ? dnl_ymm_common_run(order, bases, out, 1)
-                       : dnl_ymm_common_run(order, bases, out, chunks);
+    const int last = (int)(lanes - 8) & (DNL_CHUNK - 1);
+    if (lanes <= DNL_CHUNK)
+        return dnl_ymm_common_run(order, bases, out, 1, last);
+    if (lanes % DNL_CHUNK)
+        return dnl_ymm_common_run(order, bases, out, dnl_chunks_in(lanes), last);
+    return dnl_ymm_common_run(order, bases, out, dnl_chunks_in(lanes), -1);
 }
 #endif
 
@@ -5175,14 +5201,14 @@ DNL_INLINE void dnl_compute_one(const dnl_order *order, const dnl_bases *bases, 
 
 /* Does one step, whose result goes to `out`, and perhaps more. Returns the next order. */
 DNL_INLINE const dnl_order *dnl_compute(const dnl_order *order, const dnl_bases *bases,
-                                        dnl_chunks out, int64_t chunks, bool avx2)
+                                        dnl_chunks out, int64_t lanes, bool avx2)
 {
 #if DNL_PORTABLE_AVX2
-    const dnl_order *next = avx2 ? dnl_ymm_common_runs(order, bases, out, chunks) : order;
+    const dnl_order *next = avx2 ? dnl_ymm_common_runs(order, bases, out, lanes) : order;
     if (next > order)
         return next;
 #endif
-    dnl_compute_one(order, bases, out, chunks, avx2);
+    dnl_compute_one(order, bases, out, dnl_chunks_in(lanes), avx2);
     return order + 1;
 }
 
@@ -5197,9 +5223,11 @@ DNL_INLINE bool dnl_reads(const dnl_order *order, const dnl_bases *bases, const 
 
 DNL_INLINE void dnl_interpret_orders(const dnl_script *script, const dnl_patch *patch, bool avx2)
 {
-    const int64_t lanes = patch->rows * patch->pitch,
-                  chunks = (lanes + DNL_CHUNK - 1) >> DNL_CHUNK_LOG2;
-    const bool is_whole = lanes == chunks * DNL_CHUNK;
+    /* With AVX2, common steps can stop at any vector. */
+    const int64_t unit = avx2 && !script->uncommon ? 8 : DNL_CHUNK;
+    const int64_t lanes = (patch->rows * patch->pitch + unit - 1) & -unit,
+                  chunks = dnl_chunks_in(lanes);
+    const bool is_whole = lanes == patch->rows * patch->pitch;
     dnl_bases bases;
     bases.first[DNL_BASE_REGISTERS] = patch->registers;
     bases.first[DNL_BASE_CONSTANTS] = script->constants;
@@ -5213,7 +5241,7 @@ DNL_INLINE void dnl_interpret_orders(const dnl_script *script, const dnl_patch *
             if (order->may_skip && is_whole)
                 memory = dnl_chunks_in_memory(order + 1, patch);
             bool stores = memory.first && !dnl_reads(order, &bases, memory.first);
-            order = dnl_compute(order, &bases, stores ? memory : held, chunks, avx2) + stores;
+            order = dnl_compute(order, &bases, stores ? memory : held, lanes, avx2) + stores;
             continue;
         }
         if (order->may_skip && order->op == DNL_LANE_LOAD) {
@@ -6161,6 +6189,8 @@ enum { DNL_X86_FULL = -1, DNL_X86_HALF = -2, DNL_X86_QUARTER = -4 };
     ROW(VXORPS,         NP, 0F,   0x57, -1, 0, BOTH, DNL_X86_FULL) \
     ROW(VPADDD,         66, 0F,   0xFE, -1, 0, BOTH, DNL_X86_FULL) \
     ROW(VPSUBD,         66, 0F,   0xFA, -1, 0, BOTH, DNL_X86_FULL) \
+    ROW(VPSUBW,         66, 0F,   0xF9, -1, 0, BOTH, DNL_X86_FULL) \
+    ROW(VPTESTNMD,      F3, 0F38, 0x27, -1, 0, EVEX, DNL_X86_FULL) \
     ROW(VPMULLD,        66, 0F38, 0x40, -1, 0, BOTH, DNL_X86_FULL) \
     ROW(VPMINSD,        66, 0F38, 0x39, -1, 0, BOTH, DNL_X86_FULL) \
     ROW(VPMAXSD,        66, 0F38, 0x3D, -1, 0, BOTH, DNL_X86_FULL) \
@@ -7049,11 +7079,33 @@ DNL_COLD static void dnl_emit_store(dnl_generator *g, dnl_span span, int from)
     }
 }
 
+/* The conversion flushes subnormals. With a 1 in its exponent, a subnormal is a normal number that
+ * rounds at the same bit, and the 1 can be taken out again afterwards. */
+static void dnl_emit_exact_rounding(dnl_generator *g, int to, int from)
+{
+    const uint32_t exponent = DNL_F32_INFINITY, one = 1 << 23;
+    uint16_t ones[16];
+    for (int i = 0; i < DNL_COUNT(ones); i++)
+        ones[i] = 1 << 7;
+    dnl_x86 *x = g->x;
+    dnl_x86_vvm(x, DNL_VPTESTNMD, DNL_MASK_SELECT, from,
+                dnl_broadcast(dnl_x86_constant(x, &exponent, 4)));
+    dnl_x86_vm(x, DNL_VMOVUPS, to, dnl_reg(from));
+    dnl_x86_vvm(x, DNL_VPADDD, to, to,
+                dnl_masked(dnl_broadcast(dnl_x86_constant(x, &one, 4)), DNL_MASK_SELECT, false));
+    dnl_x86_vvv(x, DNL_VCVTNE2PS2BF16, to, to, to);
+    dnl_rm words = dnl_sized(dnl_x86_constant(x, ones, sizeof ones), sizeof ones);
+    dnl_x86_vvm(x, DNL_VPSUBW, to, to, dnl_masked(words, DNL_MASK_SELECT, false));
+}
+
 /* Stores floats as DNL_ROUNDED_BF16. */
 DNL_COLD static void dnl_emit_rounding_store(dnl_generator *g, dnl_span span, int from)
 {
     int narrow = dnl_take(g);
-    dnl_x86_vvv(g->x, DNL_VCVTNE2PS2BF16, narrow, from, from);
+    if (g->desc->method == DNL_METHOD_MAP || g->desc->method == DNL_METHOD_TRANSPOSE)
+        dnl_emit_exact_rounding(g, narrow, from);
+    else
+        dnl_x86_vvv(g->x, DNL_VCVTNE2PS2BF16, narrow, from, from);
     if (span.stride == span.size)
         dnl_x86_mv(g->x, DNL_VMOVDQU16_TO, dnl_narrowest(g, span, span.size, false), narrow);
     else
@@ -13557,6 +13609,7 @@ DNL_COLD static void dnl_write_map(dnl_program *p, dnl_value element, const void
             dnl_lane_binary(p, DNL_LANE_ISUB, element, dnl_load_operand(p, &out, out.src_zero));
         out.sum_type = DNL_S32;
     }
+    out.of_bf16 = dnl_needs_floats(&out); /* a map keeps subnormals even so */
     dnl_write_output(p, &out, element);
 }
 

@@ -48,22 +48,33 @@ typedef struct dnl_chunks {
 #define DNL_UNROLL_CHUNK
 #endif
 
+/* The steps that activations and cells are made of. */
+static inline bool dnl_is_common_step(dnl_lane_op op)
+{
+    return (op >= DNL_LANE_ADD && op <= DNL_LANE_FNMA) || op == DNL_LANE_AND || op == DNL_LANE_SHL;
+}
+
 #if DNL_PORTABLE_AVX2
 /* One instruction on eight lanes: %0 is the result, %1 is a and %2 is b. A `role` of "+x" starts
  * the result as c, and "=x" does not. */
-#define DNL_EACH_YMM(role, instruction) \
-    DNL_EACH(8, { \
+#define DNL_YMM(role, instruction) \
+    { \
         dnl_f32x8 result = *(const dnl_loose_f32x8 *)(c + i); \
         __asm__(instruction \
                 : role(result) \
                 : "x"(*(const dnl_loose_f32x8 *)(a + i)), "m"(*(const dnl_loose_f32x8 *)(b + i))); \
         *(dnl_loose_f32x8 *)(out + i) = result; \
-    })
+    }
+#define DNL_EACH_YMM(role, instruction) DNL_EACH(8, DNL_YMM(role, instruction))
 #define DNL_ON_A(name) DNL_EACH_YMM("=x", name " {%1, %0|%0, %1}")
-#define DNL_ON_A_B(role, name) DNL_EACH_YMM(role, name " {%2, %1, %0|%0, %1, %2}")
+#define DNL_ON_A_B(role, name) \
+    DNL_EACH(8, \
+             DNL_YMM(role, name \
+                     " {%2, %1, %0|%0, %1, %2}") if (DNL_RARELY(i == last && i + 8 < DNL_CHUNK && \
+                                                                chunks == 1)) return true)
 
-/* The steps that activations and cells are made of. It returns false for the others. */
-DNL_FOR_AVX2 DNL_INLINE bool dnl_ymm_common_step(dnl_lane_op op, int imm, DNL_LANES_OF_STEP)
+/* Does a common step, or returns false. In the last chunk, it stops after the vector at `last`. */
+DNL_FOR_AVX2 DNL_INLINE bool dnl_ymm_common_step(dnl_lane_op op, int last, DNL_LANES_OF_STEP)
 {
     switch (op) {
     case DNL_LANE_ADD: DNL_ON_A_B("=x", "vaddps"); break;
@@ -74,7 +85,8 @@ DNL_FOR_AVX2 DNL_INLINE bool dnl_ymm_common_step(dnl_lane_op op, int imm, DNL_LA
     case DNL_LANE_MAX: DNL_ON_A_B("=x", "vmaxps"); break;
     case DNL_LANE_FMA: DNL_ON_A_B("+x", "vfmadd231ps"); break;
     case DNL_LANE_FNMA: DNL_ON_A_B("+x", "vfnmadd231ps"); break;
-    case DNL_LANE_SHL: DNL_EACH_LANE(a[i] << imm); break;
+    case DNL_LANE_AND: DNL_ON_A_B("=x", "vandps"); break;
+    case DNL_LANE_SHL: DNL_ON_A_B("=x", "vpsllvd"); break;
     default: return false;
     }
     return true;
@@ -113,6 +125,7 @@ DNL_INLINE bool dnl_common_step(dnl_lane_op op, int imm, DNL_LANES_OF_STEP)
     case DNL_LANE_MAX: DNL_EACH_CHOICE(b, DNL_IF_LT, a, a, b); break;
     case DNL_LANE_FMA: DNL_EACH_LANE(dnl_scalar_fma(a[i], b[i], c[i])); break;
     case DNL_LANE_FNMA: DNL_EACH_LANE(dnl_scalar_fma(a[i] ^ DNL_F32_SIGN, b[i], c[i])); break;
+    case DNL_LANE_AND: DNL_EACH_LANE(a[i] & b[i]); break;
     case DNL_LANE_SHL: DNL_EACH_LANE(a[i] << imm); break;
     default: return false;
     }
@@ -144,7 +157,6 @@ DNL_INLINE bool dnl_compute_plainly(dnl_lane_op op, int imm, DNL_LANES_OF_STEP)
         default: DNL_EACH_CHOICE(a, DNL_IF_LE, b, c, d); break;
         }
         break;
-    case DNL_LANE_AND: DNL_EACH_LANE(a[i] & b[i]); break;
     case DNL_LANE_OR: DNL_EACH_LANE(a[i] | b[i]); break;
     case DNL_LANE_XOR: DNL_EACH_LANE(a[i] ^ b[i]); break;
     case DNL_LANE_IADD: DNL_EACH_LANE(a[i] + b[i]); break;

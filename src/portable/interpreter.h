@@ -47,6 +47,11 @@ DNL_INLINE void dnl_zero_chunk(uint32_t *lanes, bool avx2)
         dnl_vector_store((char *)(lanes + i), &zero, avx2);
 }
 
+static inline int64_t dnl_chunks_in(int64_t lanes)
+{
+    return (lanes + DNL_CHUNK - 1) >> DNL_CHUNK_LOG2;
+}
+
 /* Where each base is, for one patch. */
 typedef struct dnl_bases {
     uint32_t *first[DNL_BASES];
@@ -59,7 +64,7 @@ DNL_INLINE dnl_chunks dnl_locate(const dnl_bases *bases, dnl_home home)
     return chunks;
 }
 
-/* The memory of a load or store, or null unless the patch lies there in whole chunks. */
+/* The memory of a load or store, or null unless the patch lies there in chunks. */
 DNL_INLINE dnl_chunks dnl_chunks_in_memory(const dnl_order *order, const dnl_patch *patch)
 {
     dnl_grid memory = dnl_order_grid(order, patch);
@@ -110,24 +115,29 @@ DNL_INLINE void dnl_locate_step(dnl_chunks at[5], const dnl_order *order, const 
 
 #if DNL_PORTABLE_AVX2
 /* Does as many common steps as follow each other, and returns the order after them. */
-DNL_FOR_AVX2 DNL_INLINE const dnl_order *
-dnl_ymm_common_run(const dnl_order *order, const dnl_bases *bases, dnl_chunks out, int64_t chunks)
+DNL_FOR_AVX2 DNL_INLINE const dnl_order *dnl_ymm_common_run(const dnl_order *order,
+                                                            const dnl_bases *bases, dnl_chunks out,
+                                                            int64_t chunks, int last)
 {
     for (;; out = dnl_locate(bases, order->out)) {
         dnl_chunks at[5];
         dnl_locate_step(at, order, bases, out);
-        if (!dnl_ymm_common_step(order->op, (int)order->imm, DNL_LANES_AT(at, chunks)) ||
-            (++order)->may_skip)
+        if (!dnl_ymm_common_step(order->op, last, DNL_LANES_AT(at, chunks)) || (++order)->may_skip)
             return order;
     }
 }
 
-/* A tiny block's time goes mostly on finding the inputs, which takes less for a single chunk. */
+/* A tiny block's time goes mostly on finding the inputs, which takes less for a single chunk. A
+ * large one should not keep looking for its last vector. */
 DNL_FOR_AVX2 static const dnl_order *
-dnl_ymm_common_runs(const dnl_order *order, const dnl_bases *bases, dnl_chunks out, int64_t chunks)
+dnl_ymm_common_runs(const dnl_order *order, const dnl_bases *bases, dnl_chunks out, int64_t lanes)
 {
-    return chunks == 1 ? dnl_ymm_common_run(order, bases, out, 1)
-                       : dnl_ymm_common_run(order, bases, out, chunks);
+    const int last = (int)(lanes - 8) & (DNL_CHUNK - 1);
+    if (lanes <= DNL_CHUNK)
+        return dnl_ymm_common_run(order, bases, out, 1, last);
+    if (lanes % DNL_CHUNK)
+        return dnl_ymm_common_run(order, bases, out, dnl_chunks_in(lanes), last);
+    return dnl_ymm_common_run(order, bases, out, dnl_chunks_in(lanes), -1);
 }
 #endif
 
@@ -146,14 +156,14 @@ DNL_INLINE void dnl_compute_one(const dnl_order *order, const dnl_bases *bases, 
 
 /* Does one step, whose result goes to `out`, and perhaps more. Returns the next order. */
 DNL_INLINE const dnl_order *dnl_compute(const dnl_order *order, const dnl_bases *bases,
-                                        dnl_chunks out, int64_t chunks, bool avx2)
+                                        dnl_chunks out, int64_t lanes, bool avx2)
 {
 #if DNL_PORTABLE_AVX2
-    const dnl_order *next = avx2 ? dnl_ymm_common_runs(order, bases, out, chunks) : order;
+    const dnl_order *next = avx2 ? dnl_ymm_common_runs(order, bases, out, lanes) : order;
     if (next > order)
         return next;
 #endif
-    dnl_compute_one(order, bases, out, chunks, avx2);
+    dnl_compute_one(order, bases, out, dnl_chunks_in(lanes), avx2);
     return order + 1;
 }
 
@@ -168,9 +178,11 @@ DNL_INLINE bool dnl_reads(const dnl_order *order, const dnl_bases *bases, const 
 
 DNL_INLINE void dnl_interpret_orders(const dnl_script *script, const dnl_patch *patch, bool avx2)
 {
-    const int64_t lanes = patch->rows * patch->pitch,
-                  chunks = (lanes + DNL_CHUNK - 1) >> DNL_CHUNK_LOG2;
-    const bool is_whole = lanes == chunks * DNL_CHUNK;
+    /* With AVX2, common steps can stop at any vector. */
+    const int64_t unit = avx2 && !script->uncommon ? 8 : DNL_CHUNK;
+    const int64_t lanes = (patch->rows * patch->pitch + unit - 1) & -unit,
+                  chunks = dnl_chunks_in(lanes);
+    const bool is_whole = lanes == patch->rows * patch->pitch;
     dnl_bases bases;
     bases.first[DNL_BASE_REGISTERS] = patch->registers;
     bases.first[DNL_BASE_CONSTANTS] = script->constants;
@@ -184,7 +196,7 @@ DNL_INLINE void dnl_interpret_orders(const dnl_script *script, const dnl_patch *
             if (order->may_skip && is_whole)
                 memory = dnl_chunks_in_memory(order + 1, patch);
             bool stores = memory.first && !dnl_reads(order, &bases, memory.first);
-            order = dnl_compute(order, &bases, stores ? memory : held, chunks, avx2) + stores;
+            order = dnl_compute(order, &bases, stores ? memory : held, lanes, avx2) + stores;
             continue;
         }
         if (order->may_skip && order->op == DNL_LANE_LOAD) {

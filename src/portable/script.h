@@ -47,8 +47,9 @@ typedef struct dnl_script {
     int constant_count;
     int lanes;
     bool avx2;
-    bool pads;  /* some store must write its padding */
-    bool skips; /* some load or store may skip its copy */
+    bool pads;     /* some store must write its padding */
+    bool uncommon; /* some step is not a common one */
+    bool skips;    /* some load or store may skip its copy */
 } dnl_script;
 
 /* ---- Writing one ----------------------------------------------------------------------------- */
@@ -96,6 +97,7 @@ DNL_COLD static dnl_home dnl_script_register(dnl_script_writer *w, int step)
 static dnl_order *dnl_script_order(dnl_script *script, dnl_lane_op op, dnl_home out)
 {
     dnl_order *order = &script->orders[script->count++];
+    script->uncommon |= op != DNL_LANE_LOAD && op != DNL_LANE_STORE && !dnl_is_common_step(op);
     order->op = op;
     order->out = out;
     return order;
@@ -168,6 +170,8 @@ DNL_COLD static void dnl_script_step(dnl_script_writer *w, int index)
         order->imm = step->imm;
         for (int i = 0; i < 4 && step->in[i] != DNL_NO_VALUE; i++)
             order->in[i] = w->home[step->in[i]];
+        if (op == DNL_LANE_SHL) /* AVX2 takes the count as b */
+            order->in[1] = dnl_script_constant(w->script, (uint32_t)step->imm);
     }
 }
 
@@ -192,7 +196,7 @@ DNL_COLD static void dnl_write_script(dnl_script *script, const dnl_kernel_desc 
     int64_t orders = 2, constants = 1;
     for (int i = 0; i < program->count; i++) {
         int op = program->steps[i].op;
-        constants += op == DNL_LANE_CONSTANT;
+        constants += op == DNL_LANE_CONSTANT || op == DNL_LANE_SHL;
         orders += op == DNL_LANE_STORE ? 2 : op != DNL_LANE_CONSTANT;
         if (op == DNL_LANE_INPUT && desc->method != DNL_METHOD_MAP)
             w.busy_until[0] = (int)dnl_max(w.busy_until[0], w.last_use[i]);
