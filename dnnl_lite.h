@@ -16040,7 +16040,9 @@ DNL_COLD static void dnl_build_direct(dnl_setup *s, dnl_direct *d, dnl_output ou
     dnl_finished_row_dims(c, 0, 0, &pixels, &channels);
     if (d->sums_pixel) {
         dnl_build_finisher(s, c, &out, d->sums_pixel, 4);
-        c->scratch_bytes = dnl_max(c->patch.width * d->sums_pixel, box_rows * d->sums_row);
+        /* A group's partial sums are read as whole vectors, so the last may pass the end. */
+        c->scratch_bytes =
+            dnl_max(c->patch.width * d->sums_pixel, box_rows * d->sums_row) + DNL_CACHE_LINE;
         pixels = dnl_copy_dim(pixels.size * (c->patch.seamless ? box_rows : 1), 0, d->sums_pixel);
         channels = dnl_copy_dim(0, 0, 4);
     }
@@ -19678,7 +19680,11 @@ DNL_COLD static bool dnl_try_scattering(dnl_setup *s, const dnl_conv_layer *laye
     if ((phases == 1 && dnl_adder_multiplies(whole)) ||
         !dnl_plan_scatter(s, whole, &c->scatter, &c->other_scatter))
         return false;
-    double rival = 0;
+    /* The phases each make a pass over the tensors. */
+    double bytes = dnl_image_bytes(s, whole);
+    double rival = phases > 1 && bytes > (double)cpu->l2_bytes
+                       ? dnl_smaller((double)phases / 4, 1) * dnl_stream_cycles(cpu, bytes)
+                       : 0;
     for (int64_t phase = 0; phase < phases && rival <= c->scatter.cycles; phase++) {
         dnl_conv_problem p = *whole;
         dnl_take_phase(&p, phase);

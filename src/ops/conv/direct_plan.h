@@ -314,7 +314,9 @@ DNL_COLD static void dnl_build_direct(dnl_setup *s, dnl_direct *d, dnl_output ou
     dnl_finished_row_dims(c, 0, 0, &pixels, &channels);
     if (d->sums_pixel) {
         dnl_build_finisher(s, c, &out, d->sums_pixel, 4);
-        c->scratch_bytes = dnl_max(c->patch.width * d->sums_pixel, box_rows * d->sums_row);
+        /* A group's partial sums are read as whole vectors, so the last may pass the end. */
+        c->scratch_bytes =
+            dnl_max(c->patch.width * d->sums_pixel, box_rows * d->sums_row) + DNL_CACHE_LINE;
         pixels = dnl_copy_dim(pixels.size * (c->patch.seamless ? box_rows : 1), 0, d->sums_pixel);
         channels = dnl_copy_dim(0, 0, 4);
     }
