@@ -7725,6 +7725,13 @@ static int dnl_multiply_registers(dnl_format format)
     return format.a == DNL_S16 ? 1 : dnl_is_fp8(format.b) ? 3 : 0;
 }
 
+/* The vector instructions in one step of a tile. */
+static double dnl_step_instructions(dnl_format format, int rows, int vectors)
+{
+    double widening = !dnl_widens_b(format) ? 0 : dnl_is_fp8(format.b) ? 5 : 2;
+    return vectors * (rows * (format.a == DNL_S16 ? 2 : 1) + widening);
+}
+
 static inline dnl_vector_op dnl_sum_addition(const dnl_generator *g)
 {
     return dnl_is_integer(g->desc->format.a) ? DNL_VPADDD : DNL_VADDPS;
@@ -7813,12 +7820,27 @@ DNL_COLD static int dnl_choose_unroll(const dnl_walk *walk, bool prefetches)
     return best;
 }
 
+/* Without a loop along k, each load moves by one stride from tile to tile, which suits the L1
+ * prefetcher. Where a few rows wait for B to come from L2, that is worth as much code as the cache
+ * of decoded instructions holds. A block of a longer k may wait for memory, and gains less. */
+DNL_COLD static bool dnl_writes_out(const dnl_generator *g, const dnl_walk *walk)
+{
+    enum { FEW_ROWS = 48, FEWEST_TILES = 3, SMALLEST_L1 = 32768, MOST_INSTRUCTIONS = 1100 };
+    const dnl_kernel_desc *desc = g->desc;
+    int vectors = desc->method == DNL_METHOD_DOT ? g->lanes : walk->b_loads; /* in the whole tile */
+    double step = dnl_step_instructions(desc->format, walk->multiplies / walk->b_loads, vectors);
+    bool from_l2 = g->packing || desc->cols * desc->k * dnl_type_size(desc->format.b) > SMALLEST_L1;
+    return from_l2 && desc->batch == DNL_BATCH_SINGLE && desc->rows <= FEW_ROWS &&
+           desc->cols >= (int64_t)FEWEST_TILES * desc->nr &&
+           (double)walk->steps * step <= (int)MOST_INSTRUCTIONS / (desc->resumes ? 4 : 1);
+}
+
 /* Returns how many steps DNL_A and DNL_B have moved on. The others were reached by offsets. */
 DNL_COLD static int64_t dnl_emit_walk(dnl_generator *g, const dnl_walk *walk)
 {
     const dnl_kernel_desc *desc = g->desc;
     int unroll = dnl_choose_unroll(walk, desc->prefetch_rate > 0);
-    int64_t passes = walk->steps / unroll < 2 ? 0 : walk->steps / unroll;
+    int64_t passes = walk->steps / unroll < 2 || dnl_writes_out(g, walk) ? 0 : walk->steps / unroll;
     double step_bytes =
         (double)walk->multiplies * g->lanes * desc->format.group * desc->prefetch_rate;
 
@@ -9068,13 +9090,6 @@ DNL_COLD static dnl_format dnl_vector_format(const dnl_backend *backend, const d
     return format;
 }
 
-/* The vector instructions in one step of a tile. */
-static double dnl_step_instructions(dnl_format format, int rows, int vectors)
-{
-    double widening = !dnl_widens_b(format) ? 0 : dnl_is_fp8(format.b) ? 5 : 2;
-    return vectors * (rows * (format.a == DNL_S16 ? 2 : 1) + widening);
-}
-
 /* One step of a tile of rows x vectors multiplies, which loads rows + vectors operands. */
 DNL_COLD static double dnl_step_cycles(const dnl_backend *backend, const dnl_product *p,
                                        const dnl_tile *tile, int rows, int vectors)
@@ -9109,7 +9124,7 @@ DNL_COLD static double dnl_step_cycles(const dnl_backend *backend, const dnl_pro
 static double dnl_turning_cycles(const dnl_backend *backend, const dnl_product *p, int rows)
 {
     double shuffle = backend->cpu->speeds.shuffle;
-    return p->woven ? rows * (1 + 6 * shuffle) : backend->lanes * (1 + 3 * shuffle);
+    return p->woven ? 6 + rows * (1 + 7 * shuffle) : backend->lanes * (1 + 3 * shuffle);
 }
 
 static double dnl_broadcast_tile_cycles(const dnl_backend *backend, const dnl_product *p,
@@ -11452,7 +11467,7 @@ static void dnl_use_output(dnl_setup *s, dnl_kernel_desc *desc, const dnl_tile *
 #ifndef DNL_OPS_PACK_H
 #define DNL_OPS_PACK_H
 
-enum { DNL_MAX_GROUP = 4 };
+enum { DNL_MAX_GROUP = 4, DNL_JOINED_LINES = 16 };
 
 /* Where a factor's elements are. */
 typedef struct dnl_view {
@@ -11496,6 +11511,9 @@ typedef struct dnl_packer {
     int64_t block_k;  /* a block has this much of k, or what is left at the end */
     bool any_k;       /* panels only: it may have any amount less */
     bool by_groups;   /* lines only: a lane moves a whole group, not one element */
+    /* Lines only, of whole groups and in one block: they are short and have no gaps, here or in the
+     * source, so a row of a kernel takes DNL_JOINED_LINES of them. The last kernel takes one. */
+    bool joined;
     /* [is the last block of lines, or the last panel][the size of a group cut short] */
     dnl_kernel kernels[2][DNL_MAX_GROUP];
 } dnl_packer;
@@ -11515,6 +11533,8 @@ DNL_COLD static void dnl_lay_out_pack(dnl_packer *p, dnl_type type, int group, i
     if (p->width) {
         to.k = dnl_round_up(p->width, lanes) * group_bytes;
         to.leap = dnl_div_up(groups * to.k, p->width);
+    } else if (p->joined) {
+        to.line = to.leap = groups * group_bytes;
     } else {
         /* An odd number of cache lines puts neighbours in different sets. Long lines are streamed
          * once, and do better on whole pages. */
@@ -11541,9 +11561,26 @@ static void dnl_pad_to_granule(const dnl_packer *p, char *to, int64_t lines, int
         memset(to + line * p->to.leap + used, 0, (size_t)(padded - used));
 }
 
+static void dnl_pack_joined(const dnl_packer *p, const char *from, char *to, int64_t lines)
+{
+    for (int64_t last = 0, done = 0; done < lines; last++) {
+        dnl_call call;
+        call.slot[DNL_SLOT_A] = (char *)from + done * p->from.line;
+        call.slot[DNL_SLOT_DST] = to + done * p->to.line;
+        call.rows = last ? lines - done : lines / DNL_JOINED_LINES;
+        if (call.rows)
+            dnl_call_kernel(&p->kernels[last][0], &call);
+        done += last ? call.rows : call.rows * DNL_JOINED_LINES;
+    }
+}
+
 static inline void dnl_pack(const dnl_packer *p, const char *from, char *to, int64_t lines,
                             int64_t k)
 {
+    if (p->joined) {
+        dnl_pack_joined(p, from, to, lines);
+        return;
+    }
     if (p->granule > p->to.group)
         dnl_pad_to_granule(p, to, lines, k);
     int64_t groups = dnl_whole_groups(k, p->to.group);
@@ -11646,9 +11683,16 @@ DNL_COLD static void dnl_build_line_packer(dnl_backend *backend, dnl_packer *p,
     desc->layout[DNL_SLOT_DST] = to;
     for (int last = 0; last < 2; last++) {
         int64_t k = last ? p->k % p->block_k : p->block_k;
+        if (p->joined) {
+            int64_t lines = last ? 1 : DNL_JOINED_LINES;
+            k = p->k * lines;
+            desc->rows = last ? DNL_JOINED_LINES - 1 : p->lines / lines;
+            desc->layout[DNL_SLOT_A].row = from.row * lines;
+            desc->layout[DNL_SLOT_DST].row = to.row * lines;
+        }
         int rest = (int)(k % group);
         desc->cols = k / group;
-        desc->layout[DNL_SLOT_DST].padded = true;
+        desc->layout[DNL_SLOT_DST].padded = !p->joined;
         dnl_build_pack_kernel(backend, p, desc, group, group, &p->kernels[last][0]);
         desc->cols = rest > 0;
         desc->layout[DNL_SLOT_DST].padded = false;
@@ -11870,6 +11914,15 @@ static inline double dnl_lanes_in_line(const dnl_view *view, dnl_type type, doub
     return dnl_k_is_adjacent(view) && dnl_moves_as_bits(view->type, type)
                ? k * dnl_type_size(type) / 4
                : k;
+}
+
+/* Whether A's rows are better packed as one run, since each would leave many lanes empty. */
+static bool dnl_joins_rows(const dnl_problem *p, const dnl_plan *plan)
+{
+    const dnl_view *a = &p->a.view;
+    return plan->method == DNL_METHOD_BROADCAST && dnl_k_is_adjacent(a) && a->line == p->k * a->k &&
+           p->m >= DNL_JOINED_LINES && p->k % plan->tile.format.group == 0 && !p->any_k &&
+           dnl_lanes_in_line(a, plan->tile.format.a, (double)p->k) < 2 * plan->lanes;
 }
 
 /* Factors too large for L2 come slowly. */
@@ -12879,6 +12932,7 @@ DNL_COLD static dnl_view dnl_build_side(dnl_setup *s, dnl_contraction *c, const 
         packer->width = packer->any_k ? (int)plan->chunk : 0;
     else
         packer->width = plan->method == DNL_METHOD_DOT ? 0 : plan->tile.nr;
+    packer->joined = is_a && dnl_joins_rows(p, plan) && packer->block_k == p->k;
     dnl_lay_out_pack(packer, is_a ? format.a : format.b, format.group, s->backend->lanes);
     dnl_build_packer(s->backend, packer);
 

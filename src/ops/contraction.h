@@ -200,6 +200,7 @@ DNL_COLD static dnl_view dnl_build_side(dnl_setup *s, dnl_contraction *c, const 
         packer->width = packer->any_k ? (int)plan->chunk : 0;
     else
         packer->width = plan->method == DNL_METHOD_DOT ? 0 : plan->tile.nr;
+    packer->joined = is_a && dnl_joins_rows(p, plan) && packer->block_k == p->k;
     dnl_lay_out_pack(packer, is_a ? format.a : format.b, format.group, s->backend->lanes);
     dnl_build_packer(s->backend, packer);
 

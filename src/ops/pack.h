@@ -14,7 +14,7 @@
 #include "../kernel/kernel.h"
 #include "../lanes/convert.h"
 
-enum { DNL_MAX_GROUP = 4 };
+enum { DNL_MAX_GROUP = 4, DNL_JOINED_LINES = 16 };
 
 /* Where a factor's elements are. */
 typedef struct dnl_view {
@@ -58,6 +58,9 @@ typedef struct dnl_packer {
     int64_t block_k;  /* a block has this much of k, or what is left at the end */
     bool any_k;       /* panels only: it may have any amount less */
     bool by_groups;   /* lines only: a lane moves a whole group, not one element */
+    /* Lines only, of whole groups and in one block: they are short and have no gaps, here or in the
+     * source, so a row of a kernel takes DNL_JOINED_LINES of them. The last kernel takes one. */
+    bool joined;
     /* [is the last block of lines, or the last panel][the size of a group cut short] */
     dnl_kernel kernels[2][DNL_MAX_GROUP];
 } dnl_packer;
@@ -77,6 +80,8 @@ DNL_COLD static void dnl_lay_out_pack(dnl_packer *p, dnl_type type, int group, i
     if (p->width) {
         to.k = dnl_round_up(p->width, lanes) * group_bytes;
         to.leap = dnl_div_up(groups * to.k, p->width);
+    } else if (p->joined) {
+        to.line = to.leap = groups * group_bytes;
     } else {
         /* An odd number of cache lines puts neighbours in different sets. Long lines are streamed
          * once, and do better on whole pages. */
@@ -103,9 +108,26 @@ static void dnl_pad_to_granule(const dnl_packer *p, char *to, int64_t lines, int
         memset(to + line * p->to.leap + used, 0, (size_t)(padded - used));
 }
 
+static void dnl_pack_joined(const dnl_packer *p, const char *from, char *to, int64_t lines)
+{
+    for (int64_t last = 0, done = 0; done < lines; last++) {
+        dnl_call call;
+        call.slot[DNL_SLOT_A] = (char *)from + done * p->from.line;
+        call.slot[DNL_SLOT_DST] = to + done * p->to.line;
+        call.rows = last ? lines - done : lines / DNL_JOINED_LINES;
+        if (call.rows)
+            dnl_call_kernel(&p->kernels[last][0], &call);
+        done += last ? call.rows : call.rows * DNL_JOINED_LINES;
+    }
+}
+
 static inline void dnl_pack(const dnl_packer *p, const char *from, char *to, int64_t lines,
                             int64_t k)
 {
+    if (p->joined) {
+        dnl_pack_joined(p, from, to, lines);
+        return;
+    }
     if (p->granule > p->to.group)
         dnl_pad_to_granule(p, to, lines, k);
     int64_t groups = dnl_whole_groups(k, p->to.group);
@@ -208,9 +230,16 @@ DNL_COLD static void dnl_build_line_packer(dnl_backend *backend, dnl_packer *p,
     desc->layout[DNL_SLOT_DST] = to;
     for (int last = 0; last < 2; last++) {
         int64_t k = last ? p->k % p->block_k : p->block_k;
+        if (p->joined) {
+            int64_t lines = last ? 1 : DNL_JOINED_LINES;
+            k = p->k * lines;
+            desc->rows = last ? DNL_JOINED_LINES - 1 : p->lines / lines;
+            desc->layout[DNL_SLOT_A].row = from.row * lines;
+            desc->layout[DNL_SLOT_DST].row = to.row * lines;
+        }
         int rest = (int)(k % group);
         desc->cols = k / group;
-        desc->layout[DNL_SLOT_DST].padded = true;
+        desc->layout[DNL_SLOT_DST].padded = !p->joined;
         dnl_build_pack_kernel(backend, p, desc, group, group, &p->kernels[last][0]);
         desc->cols = rest > 0;
         desc->layout[DNL_SLOT_DST].padded = false;

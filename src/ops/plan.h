@@ -146,6 +146,15 @@ static inline double dnl_lanes_in_line(const dnl_view *view, dnl_type type, doub
                : k;
 }
 
+/* Whether A's rows are better packed as one run, since each would leave many lanes empty. */
+static bool dnl_joins_rows(const dnl_problem *p, const dnl_plan *plan)
+{
+    const dnl_view *a = &p->a.view;
+    return plan->method == DNL_METHOD_BROADCAST && dnl_k_is_adjacent(a) && a->line == p->k * a->k &&
+           p->m >= DNL_JOINED_LINES && p->k % plan->tile.format.group == 0 && !p->any_k &&
+           dnl_lanes_in_line(a, plan->tile.format.a, (double)p->k) < 2 * plan->lanes;
+}
+
 /* Factors too large for L2 come slowly. */
 static double dnl_memory_cycles(const dnl_cpu *cpu, const dnl_problem *p, const dnl_plan *plan)
 {

@@ -46,6 +46,13 @@ static int dnl_multiply_registers(dnl_format format)
     return format.a == DNL_S16 ? 1 : dnl_is_fp8(format.b) ? 3 : 0;
 }
 
+/* The vector instructions in one step of a tile. */
+static double dnl_step_instructions(dnl_format format, int rows, int vectors)
+{
+    double widening = !dnl_widens_b(format) ? 0 : dnl_is_fp8(format.b) ? 5 : 2;
+    return vectors * (rows * (format.a == DNL_S16 ? 2 : 1) + widening);
+}
+
 static inline dnl_vector_op dnl_sum_addition(const dnl_generator *g)
 {
     return dnl_is_integer(g->desc->format.a) ? DNL_VPADDD : DNL_VADDPS;
@@ -134,12 +141,27 @@ DNL_COLD static int dnl_choose_unroll(const dnl_walk *walk, bool prefetches)
     return best;
 }
 
+/* Without a loop along k, each load moves by one stride from tile to tile, which suits the L1
+ * prefetcher. Where a few rows wait for B to come from L2, that is worth as much code as the cache
+ * of decoded instructions holds. A block of a longer k may wait for memory, and gains less. */
+DNL_COLD static bool dnl_writes_out(const dnl_generator *g, const dnl_walk *walk)
+{
+    enum { FEW_ROWS = 48, FEWEST_TILES = 3, SMALLEST_L1 = 32768, MOST_INSTRUCTIONS = 1100 };
+    const dnl_kernel_desc *desc = g->desc;
+    int vectors = desc->method == DNL_METHOD_DOT ? g->lanes : walk->b_loads; /* in the whole tile */
+    double step = dnl_step_instructions(desc->format, walk->multiplies / walk->b_loads, vectors);
+    bool from_l2 = g->packing || desc->cols * desc->k * dnl_type_size(desc->format.b) > SMALLEST_L1;
+    return from_l2 && desc->batch == DNL_BATCH_SINGLE && desc->rows <= FEW_ROWS &&
+           desc->cols >= (int64_t)FEWEST_TILES * desc->nr &&
+           (double)walk->steps * step <= (int)MOST_INSTRUCTIONS / (desc->resumes ? 4 : 1);
+}
+
 /* Returns how many steps DNL_A and DNL_B have moved on. The others were reached by offsets. */
 DNL_COLD static int64_t dnl_emit_walk(dnl_generator *g, const dnl_walk *walk)
 {
     const dnl_kernel_desc *desc = g->desc;
     int unroll = dnl_choose_unroll(walk, desc->prefetch_rate > 0);
-    int64_t passes = walk->steps / unroll < 2 ? 0 : walk->steps / unroll;
+    int64_t passes = walk->steps / unroll < 2 || dnl_writes_out(g, walk) ? 0 : walk->steps / unroll;
     double step_bytes =
         (double)walk->multiplies * g->lanes * desc->format.group * desc->prefetch_rate;
 

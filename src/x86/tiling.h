@@ -63,13 +63,6 @@ DNL_COLD static dnl_format dnl_vector_format(const dnl_backend *backend, const d
     return format;
 }
 
-/* The vector instructions in one step of a tile. */
-static double dnl_step_instructions(dnl_format format, int rows, int vectors)
-{
-    double widening = !dnl_widens_b(format) ? 0 : dnl_is_fp8(format.b) ? 5 : 2;
-    return vectors * (rows * (format.a == DNL_S16 ? 2 : 1) + widening);
-}
-
 /* One step of a tile of rows x vectors multiplies, which loads rows + vectors operands. */
 DNL_COLD static double dnl_step_cycles(const dnl_backend *backend, const dnl_product *p,
                                        const dnl_tile *tile, int rows, int vectors)
@@ -104,7 +97,7 @@ DNL_COLD static double dnl_step_cycles(const dnl_backend *backend, const dnl_pro
 static double dnl_turning_cycles(const dnl_backend *backend, const dnl_product *p, int rows)
 {
     double shuffle = backend->cpu->speeds.shuffle;
-    return p->woven ? rows * (1 + 6 * shuffle) : backend->lanes * (1 + 3 * shuffle);
+    return p->woven ? 6 + rows * (1 + 7 * shuffle) : backend->lanes * (1 + 3 * shuffle);
 }
 
 static double dnl_broadcast_tile_cycles(const dnl_backend *backend, const dnl_product *p,
