@@ -45,7 +45,7 @@ static int64_t dnl_rnn_tasks(const dnl_recurrence *r, int64_t batch)
 
 /* Threads take whole walks, unless more of them could share a step. Failing both, they may share a
  * block's product. Their work must repay the bytes that then pass between cores: that product's
- * results, and the `fresh` weights that only the caller has in its cache. */
+ * inputs and results, and the `fresh` weights that only the caller has in its cache. */
 static int dnl_choose_walkers(dnl_rnn_job *job, int64_t tasks, int64_t fresh)
 {
     const double passing = 0.5; /* cycles for a byte */
@@ -59,7 +59,8 @@ static int dnl_choose_walkers(dnl_rnn_job *job, int64_t tasks, int64_t fresh)
     step *= (double)dnl_min(job->batch, r->sheets.group);
     if (walkers < dnl_shares_for(job, step, job->helpers))
         return 1;
-    if (walkers > 1 || block < passing * (double)r->sheets.sheet[DNL_SHEET_GATES].row)
+    int64_t row = r->sheets.sheet[DNL_SHEET_INPUT].row + r->sheets.sheet[DNL_SHEET_GATES].row;
+    if (walkers > 1 || block < passing * (double)row)
         job->helpers = 1;
     return walkers;
 }

@@ -124,8 +124,8 @@ DNL_COLD static void dnl_list_sheets(const dnl_setup *s, const dnl_rnn_layer *l,
 }
 
 /* Each group reads all the recurrent weights at each step. While those stay in L2 that is free, and
- * a batch is halved so that two threads need never meet. Otherwise large groups are best, and
- * threads share each step's columns. */
+ * a batch makes an even number of groups, so that two threads need never meet. Otherwise large
+ * groups are best, and threads share each step's columns. */
 DNL_COLD static int64_t dnl_choose_group(const dnl_cpu *cpu, const dnl_rnn_layer *l)
 {
     enum { SMALL_GROUP = 32, LARGE_GROUP = 128 };
@@ -134,11 +134,13 @@ DNL_COLD static int64_t dnl_choose_group(const dnl_cpu *cpu, const dnl_rnn_layer
     if (weights > room)
         return dnl_even_block(batch, LARGE_GROUP, 1);
     /* L2 can feed four rows of multiplies. A matrix unit wants more, and so does a step so short
-     * that its latency shows. */
-    int64_t fewest_rows = l->type == DNL_BF16 || weights < cpu->l1_bytes / 2 ? 8 : 4;
+     * that its latency shows beside the input's product. */
+    bool brief =
+        weights < cpu->l1_bytes / 2 && 4 * l->hidden * l->gates * l->inputs < 2 * cpu->l1_bytes;
+    int64_t fewest_rows = l->type == DNL_BF16 || brief ? 8 : 4;
     if (batch / 2 < fewest_rows)
         return batch;
-    return dnl_even_block(batch, dnl_min(dnl_div_up(batch, 2), SMALL_GROUP), 1);
+    return dnl_block_for_count(batch, dnl_round_up(dnl_div_up(batch, SMALL_GROUP), 2), 1);
 }
 
 /* A block stays in the cache that holds the weights. If none does, each block fetches them again,
