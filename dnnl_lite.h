@@ -14093,6 +14093,7 @@ typedef struct dnl_conv_patch {
     int64_t channel, element[DNL_AXES], tap[DNL_AXES], output[DNL_AXES];
     int64_t plane, bytes, channels_a_move;
     bool flat_rows;        /* a row is one run of elements, in src as here */
+    bool by_planes;        /* a move takes all the rows of one channel, or all the flat rows */
     int zero_point, shift; /* padding is the number in this slot, if it is not 0, plus this */
     dnl_type zero_type;
     dnl_mover movers[2]; /* [the second of a pair] */
@@ -14311,19 +14312,19 @@ static void dnl_copy_fold(const dnl_patch_job *job, const dnl_box *box,
                        (x.origin + x.first * x.step) * axis[DNL_X].src_stride;
     dnl_call call;
     call.slot[DNL_SLOT_B] = (char *)job->zero_point;
-    for (int64_t channel = 0, channels = box->groups * p->inputs; channel < channels;
-         channel += patch->channels_a_move) {
-        for (int64_t row = y.first; row < y.end; row++) {
+    int64_t channels = box->groups * p->inputs, rows = patch->by_planes ? y.end - y.first : 1;
+    int64_t pixels = (x.end - x.first) * (patch->flat_rows ? channels : 1);
+    for (int64_t channel = 0; channel < channels; channel += patch->channels_a_move) {
+        for (int64_t row = y.first; row < y.end; row += rows) {
             call.slot[DNL_SLOT_A] = (char *)from +
                                     (y.origin + row * y.step) * axis[DNL_Y].src_stride +
                                     channel * p->src_channel;
             call.slot[DNL_SLOT_DST] = to + row * patch->element[DNL_Y] +
                                       x.first * patch->element[DNL_X] + channel * patch->channel;
-            if (patch->flat_rows)
-                dnl_move_row(mover, &call, (x.end - x.first) * channels, 1);
-            else
-                dnl_move_row(mover, &call, x.end - x.first,
-                             dnl_min(patch->channels_a_move, channels - channel));
+            dnl_move_row(mover, &call, pixels,
+                         patch->by_planes || patch->flat_rows
+                             ? rows
+                             : dnl_min(patch->channels_a_move, channels - channel));
         }
     }
 }
@@ -14419,16 +14420,37 @@ DNL_COLD static bool dnl_patch_row_dims(const dnl_backend *backend, const dnl_co
     return true;
 }
 
+/* With pixels in the lanes, a move's other dimension may be the rows, if they far outnumber the
+ * channels and no transposition is lost. Returns true if it has made it so. */
+DNL_COLD static bool dnl_move_by_planes(const dnl_conv_patch *patch, const dnl_conv_problem *p,
+                                        const dnl_dim *pixels, dnl_dim *channels)
+{
+    const dnl_axis *y = &p->axis[DNL_Y];
+    int64_t count = dnl_min(dnl_patch_extent(y, patch->folded[DNL_Y], patch->rows), y->in);
+    if (count < 2 ||
+        (channels->size > 1 &&
+         (2 * channels->size >= count ||
+          dnl_must_transpose(channels, pixels, dnl_type_size(p->src_type)))) ||
+        !dnl_pixels_are_denser(pixels, channels))
+        return false;
+    dnl_dim rows = dnl_copy_dim(count, y->src_stride * (patch->folded[DNL_Y] ? y->stride : 1),
+                                patch->element[DNL_Y]);
+    *channels = rows;
+    return true;
+}
+
 /* What filling one plane of a patch costs. */
 DNL_COLD static double dnl_patch_cycles(const dnl_backend *backend, const dnl_conv_patch *patch,
                                         const dnl_conv_problem *p)
 {
     dnl_dim pixels, channels;
     dnl_patch_row_dims(backend, patch, p, &pixels, &channels);
-    int64_t rows = dnl_patch_extent(&p->axis[DNL_Y], patch->folded[DNL_Y], patch->rows);
-    return (double)(rows * dnl_patch_folds(patch, p)) * dnl_row_cycles(backend, &pixels, &channels,
-                                                                       dnl_type_size(p->src_type),
-                                                                       dnl_element_size(patch));
+    int64_t moves = channels.size;
+    if (!dnl_move_by_planes(patch, p, &pixels, &channels))
+        moves = dnl_patch_extent(&p->axis[DNL_Y], patch->folded[DNL_Y], patch->rows);
+    return (double)(moves * dnl_patch_folds(patch, p)) * dnl_row_cycles(backend, &pixels, &channels,
+                                                                        dnl_type_size(p->src_type),
+                                                                        dnl_element_size(patch));
 }
 
 /* `whole_boxes` says that even the last box of a row is filled to the full width. */
@@ -14445,6 +14467,11 @@ DNL_COLD static void dnl_build_patch(dnl_setup *s, dnl_conv_patch *patch, const 
     channels.widths = dnl_block_widths(box, channels.dim.size, false);
     dnl_expect_width(&channels.widths,
                      p->groups * p->inputs % dnl_max(box, 1) % dnl_max(channels.dim.size, 1));
+    patch->by_planes = dnl_move_by_planes(patch, p, &pixels.dim, &channels.dim);
+    if (patch->by_planes) {
+        patch->channels_a_move = run;
+        DNL_CLEAR(channels.widths);
+    }
     DNL_CLEAR(pixels.widths);
     bool unforeseen = p->dynamic_width ||
                       x->out / patch->width * dnl_folds_along(patch, p, DNL_X) > MOST_LOOKED_AT;
@@ -14707,6 +14734,7 @@ struct dnl_convolver {
     int sums_slot;       /* if not 0, the epilogue finds the weights' sums here, */
     int64_t sums_offset; /* and they are at this offset in the prepared weights */
     dnl_mover finisher;
+    bool rows_run_on; /* in the sums as in dst, so the finisher takes a plane's as one */
     int64_t finished_channels, sums_channel; /* how many it takes at a time, and their stride */
 };
 
@@ -14741,13 +14769,14 @@ static inline void dnl_aim_at_output(const dnl_convolver *c, const dnl_conv_bloc
 static inline void dnl_finish_rows(const dnl_convolver *c, const dnl_conv_block *block,
                                    int64_t first, int64_t count, char *sums, int64_t pitch)
 {
+    int64_t together = c->rows_run_on ? count : 1;
     dnl_call call;
     for (int64_t channel = 0, channels = block->box.groups * block->outputs; channel < channels;
          channel += c->finished_channels) {
-        for (int64_t row = 0; row < count; row++) {
+        for (int64_t row = 0; row < count; row += together) {
             dnl_aim_at_output(c, block, first + row, channel, &call);
             call.slot[DNL_SLOT_A] = sums + row * pitch + channel * c->sums_channel;
-            dnl_move_row(&c->finisher, &call, block->box.width,
+            dnl_move_row(&c->finisher, &call, together * block->box.width,
                          dnl_min(c->finished_channels, channels - channel));
         }
     }
@@ -15134,6 +15163,19 @@ static double dnl_row_prefetch_rate(const dnl_cpu *cpu, dnl_convolver *c)
            (double)dnl_max(c->problem.inputs * dnl_conv_taps(&c->problem), 1);
 }
 
+/* Short rows would leave a finisher's lanes empty. So if they follow each other in dst, a method
+ * does well to keep the sums of a whole box, provided that they stay in L1 or are kept anyway. */
+DNL_COLD static void dnl_try_joining_rows(const dnl_backend *backend, dnl_convolver *c,
+                                          int64_t sums_pixel, bool kept)
+{
+    const dnl_conv_problem *p = &c->problem;
+    const dnl_conv_patch *patch = &c->patch;
+    c->rows_run_on = patch->rows > 1 && patch->width == p->axis[DNL_X].out &&
+                     patch->width < 2 * backend->lanes &&
+                     dnl_continues(&p->pixel[DNL_Y], &p->pixel[DNL_X]) &&
+                     (kept || patch->rows * patch->width * sums_pixel <= backend->cpu->l1_bytes);
+}
+
 /* The row that a finisher moves, from sums with the given strides. */
 static void dnl_finished_row_dims(const dnl_convolver *c, int64_t sums_pixel, int64_t sums_channel,
                                   dnl_dim *pixels, dnl_dim *channels)
@@ -15153,7 +15195,8 @@ static double dnl_finishing_cycles(const dnl_setup *s, const dnl_convolver *c, i
     dnl_dim pixels, channels;
     dnl_finished_row_dims(c, sums_pixel, sums_channel, &pixels, &channels);
 
-    return dnl_box_count(&c->patch, &c->problem) * (double)c->patch.rows *
+    pixels.size *= c->rows_run_on ? c->patch.rows : 1;
+    return dnl_box_count(&c->patch, &c->problem) * (double)(c->rows_run_on ? 1 : c->patch.rows) *
            (double)c->problem.outputs / (double)c->outputs *
            dnl_row_cycles(s->backend, &pixels, &channels, 4, dnl_type_size(c->problem.dst_type));
 }
@@ -15183,7 +15226,9 @@ DNL_COLD static void dnl_build_finisher(dnl_setup *s, dnl_convolver *c, const dn
     bool several_rows = c->whole_boxes;
     dnl_row_dim pixels, channels;
     dnl_finished_row_dims(c, sums_pixel, sums_channel, &pixels.dim, &channels.dim);
-    pixels.widths = dnl_block_widths(p->axis[DNL_X].out, c->patch.width, p->dynamic_width);
+    pixels.dim.size *= c->rows_run_on ? c->patch.rows : 1;
+    pixels.widths = dnl_block_widths(p->axis[DNL_X].out * (c->rows_run_on ? p->axis[DNL_Y].out : 1),
+                                     pixels.dim.size, p->dynamic_width);
     int64_t block = channels.dim.size,
             total = c->patch.groups > 1 ? p->groups * p->outputs : p->outputs;
     if (several_rows)
@@ -15832,6 +15877,7 @@ DNL_COLD static double dnl_direct_cycles(const dnl_setup *s, const dnl_direct *d
                                          const dnl_product *product)
 {
     const double call = 30, trip = 2, lower_tiles = 1.03;
+
     const dnl_convolver *c = &d->base;
     const dnl_conv_problem *p = &c->problem;
     const dnl_conv_patch *patch = &c->patch;
@@ -15845,6 +15891,8 @@ DNL_COLD static double dnl_direct_cycles(const dnl_setup *s, const dnl_direct *d
     double multiplies = calls * (c->tile.cycles * scale + call);
     for (int i = 0; i < DNL_AXES; i++)
         multiplies *= patch->trimmed[i] ? dnl_share_kept(&p->axis[i]) : 1;
+    if (d->terms_an_outer_tap)
+        multiplies += calls * call;
     if (d->by_taps) /* each is another trip through the sums */
         multiplies = lower_tiles * multiplies +
                      calls * (double)p->axis[d->outermost].taps *
@@ -15951,7 +15999,9 @@ DNL_COLD static bool dnl_plan_direct_by(const dnl_setup *s, const dnl_conv_probl
     bool writes_dst = !keeps_box && (patch->groups == 1 || p->outputs >= s->backend->lanes / 2) &&
                       p->channel.stride[DNL_SLOT_DST] == dnl_type_size(p->dst_type);
     d->sums_pixel = writes_dst ? 0 : dnl_odd_lines(4 * patch->groups * c->outputs);
-    d->sums_row = keeps_box ? patch->width * d->sums_pixel : 0;
+    if (!writes_dst)
+        dnl_try_joining_rows(s->backend, c, d->sums_pixel, keeps_box);
+    d->sums_row = keeps_box || c->rows_run_on ? patch->width * d->sums_pixel : 0;
     c->cycles = dnl_direct_cycles(s, d, &product);
     return true;
 }
@@ -16348,7 +16398,8 @@ static void dnl_run_segments(const dnl_depthwise *d, const dnl_row_source *sourc
         call.rows = part->runs * part->run <= width - x ? part->runs : (width - x) / part->run;
         call.slot[DNL_SLOT_A] = (char *)inputs + x * source->output;
         if (d->sums_pixel)
-            call.slot[DNL_SLOT_DST] = block->scratch + x * d->sums_pixel;
+            call.slot[DNL_SLOT_DST] =
+                block->scratch + ((c->rows_run_on ? row * box->width : 0) + x) * d->sums_pixel;
         if (call.rows > 0)
             dnl_call_kernel(&part->kernels[box->groups < c->patch.groups && !overhangs], &call);
         x += call.rows * part->run;
@@ -16356,8 +16407,9 @@ static void dnl_run_segments(const dnl_depthwise *d, const dnl_row_source *sourc
             dnl_move_along(call.slot, c->problem.route.slots, &c->problem.pixel[DNL_X],
                            call.rows * part->run);
     }
-    if (d->sums_pixel)
-        dnl_finish_rows(c, block, row, 1, block->scratch, 0);
+    int64_t first = c->rows_run_on ? 0 : row;
+    if (d->sums_pixel && (!c->rows_run_on || row + 1 == box->rows))
+        dnl_finish_rows(c, block, first, row + 1 - first, block->scratch, 0);
 }
 
 static void dnl_compute_depthwise(const dnl_convolver *c, dnl_conv_block *block)
@@ -16567,6 +16619,8 @@ DNL_COLD static bool dnl_plan_depthwise(dnl_setup *s, const dnl_conv_problem *p,
                                                            : DNL_WIDEST_DEPTHWISE_BOX + d->run,
                    d->run, patch);
     d->sums_pixel = dnl_odd_lines(4 * patch->channels);
+    if (!d->writes_dst)
+        dnl_try_joining_rows(s->backend, c, d->sums_pixel, false);
     c->tile.mr = (int)d->run;
     c->tile.nr = lanes;
 
@@ -16653,13 +16707,15 @@ DNL_COLD static void dnl_build_depthwise_kernels(dnl_setup *s, dnl_depthwise *d,
     dnl_convolver *c = &d->base;
     const dnl_conv_problem *p = &c->problem;
     dnl_conv_patch *patch = &c->patch;
+    const dnl_output finishing = out;
     dnl_dim pixels, channels;
     dnl_finished_row_dims(c, 0, 4, &pixels, &channels);
     if (d->writes_dst) {
         d->sums_pixel = 0;
     } else {
-        dnl_build_finisher(s, c, &out, d->sums_pixel, 4);
-        c->scratch_bytes = dnl_round_up(patch->width, d->run) * d->sums_pixel;
+
+        c->scratch_bytes =
+            ((c->rows_run_on ? patch->rows : 1) * patch->width + d->run) * d->sums_pixel;
         out = dnl_plain_output(s, out.sum_type, out.sum_type);
         pixels = dnl_copy_dim(patch->width, 0, d->sums_pixel);
         channels = dnl_copy_dim(patch->channels, 0, 4);
@@ -16675,6 +16731,8 @@ DNL_COLD static void dnl_build_depthwise_kernels(dnl_setup *s, dnl_depthwise *d,
         patch->rows = dnl_min(patch->rows, dnl_div_up(y->out, 1 + has_edges));
         dnl_build_segments(s, d, &d->image, out, &pixels, channels);
     }
+    if (d->sums_pixel)
+        dnl_build_finisher(s, c, &finishing, d->sums_pixel, 4);
     dnl_lay_out_patch(patch, p, 1);
     /* Room for an overhanging run. */
     patch->bytes += d->run * patch->output[DNL_X];

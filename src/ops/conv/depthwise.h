@@ -64,7 +64,8 @@ static void dnl_run_segments(const dnl_depthwise *d, const dnl_row_source *sourc
         call.rows = part->runs * part->run <= width - x ? part->runs : (width - x) / part->run;
         call.slot[DNL_SLOT_A] = (char *)inputs + x * source->output;
         if (d->sums_pixel)
-            call.slot[DNL_SLOT_DST] = block->scratch + x * d->sums_pixel;
+            call.slot[DNL_SLOT_DST] =
+                block->scratch + ((c->rows_run_on ? row * box->width : 0) + x) * d->sums_pixel;
         if (call.rows > 0)
             dnl_call_kernel(&part->kernels[box->groups < c->patch.groups && !overhangs], &call);
         x += call.rows * part->run;
@@ -72,8 +73,9 @@ static void dnl_run_segments(const dnl_depthwise *d, const dnl_row_source *sourc
             dnl_move_along(call.slot, c->problem.route.slots, &c->problem.pixel[DNL_X],
                            call.rows * part->run);
     }
-    if (d->sums_pixel)
-        dnl_finish_rows(c, block, row, 1, block->scratch, 0);
+    int64_t first = c->rows_run_on ? 0 : row;
+    if (d->sums_pixel && (!c->rows_run_on || row + 1 == box->rows))
+        dnl_finish_rows(c, block, first, row + 1 - first, block->scratch, 0);
 }
 
 static void dnl_compute_depthwise(const dnl_convolver *c, dnl_conv_block *block)

@@ -99,6 +99,8 @@ DNL_COLD static bool dnl_plan_depthwise(dnl_setup *s, const dnl_conv_problem *p,
                                                            : DNL_WIDEST_DEPTHWISE_BOX + d->run,
                    d->run, patch);
     d->sums_pixel = dnl_odd_lines(4 * patch->channels);
+    if (!d->writes_dst)
+        dnl_try_joining_rows(s->backend, c, d->sums_pixel, false);
     c->tile.mr = (int)d->run;
     c->tile.nr = lanes;
 
@@ -185,13 +187,15 @@ DNL_COLD static void dnl_build_depthwise_kernels(dnl_setup *s, dnl_depthwise *d,
     dnl_convolver *c = &d->base;
     const dnl_conv_problem *p = &c->problem;
     dnl_conv_patch *patch = &c->patch;
+    const dnl_output finishing = out;
     dnl_dim pixels, channels;
     dnl_finished_row_dims(c, 0, 4, &pixels, &channels);
     if (d->writes_dst) {
         d->sums_pixel = 0;
     } else {
-        dnl_build_finisher(s, c, &out, d->sums_pixel, 4);
-        c->scratch_bytes = dnl_round_up(patch->width, d->run) * d->sums_pixel;
+
+        c->scratch_bytes =
+            ((c->rows_run_on ? patch->rows : 1) * patch->width + d->run) * d->sums_pixel;
         out = dnl_plain_output(s, out.sum_type, out.sum_type);
         pixels = dnl_copy_dim(patch->width, 0, d->sums_pixel);
         channels = dnl_copy_dim(patch->channels, 0, 4);
@@ -207,6 +211,8 @@ DNL_COLD static void dnl_build_depthwise_kernels(dnl_setup *s, dnl_depthwise *d,
         patch->rows = dnl_min(patch->rows, dnl_div_up(y->out, 1 + has_edges));
         dnl_build_segments(s, d, &d->image, out, &pixels, channels);
     }
+    if (d->sums_pixel)
+        dnl_build_finisher(s, c, &finishing, d->sums_pixel, 4);
     dnl_lay_out_patch(patch, p, 1);
     /* Room for an overhanging run. */
     patch->bytes += d->run * patch->output[DNL_X];

@@ -52,6 +52,7 @@ DNL_COLD static double dnl_direct_cycles(const dnl_setup *s, const dnl_direct *d
                                          const dnl_product *product)
 {
     const double call = 30, trip = 2, lower_tiles = 1.03;
+
     const dnl_convolver *c = &d->base;
     const dnl_conv_problem *p = &c->problem;
     const dnl_conv_patch *patch = &c->patch;
@@ -65,6 +66,8 @@ DNL_COLD static double dnl_direct_cycles(const dnl_setup *s, const dnl_direct *d
     double multiplies = calls * (c->tile.cycles * scale + call);
     for (int i = 0; i < DNL_AXES; i++)
         multiplies *= patch->trimmed[i] ? dnl_share_kept(&p->axis[i]) : 1;
+    if (d->terms_an_outer_tap)
+        multiplies += calls * call;
     if (d->by_taps) /* each is another trip through the sums */
         multiplies = lower_tiles * multiplies +
                      calls * (double)p->axis[d->outermost].taps *
@@ -171,7 +174,9 @@ DNL_COLD static bool dnl_plan_direct_by(const dnl_setup *s, const dnl_conv_probl
     bool writes_dst = !keeps_box && (patch->groups == 1 || p->outputs >= s->backend->lanes / 2) &&
                       p->channel.stride[DNL_SLOT_DST] == dnl_type_size(p->dst_type);
     d->sums_pixel = writes_dst ? 0 : dnl_odd_lines(4 * patch->groups * c->outputs);
-    d->sums_row = keeps_box ? patch->width * d->sums_pixel : 0;
+    if (!writes_dst)
+        dnl_try_joining_rows(s->backend, c, d->sums_pixel, keeps_box);
+    d->sums_row = keeps_box || c->rows_run_on ? patch->width * d->sums_pixel : 0;
     c->cycles = dnl_direct_cycles(s, d, &product);
     return true;
 }

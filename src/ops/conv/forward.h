@@ -51,6 +51,7 @@ struct dnl_convolver {
     int sums_slot;       /* if not 0, the epilogue finds the weights' sums here, */
     int64_t sums_offset; /* and they are at this offset in the prepared weights */
     dnl_mover finisher;
+    bool rows_run_on; /* in the sums as in dst, so the finisher takes a plane's as one */
     int64_t finished_channels, sums_channel; /* how many it takes at a time, and their stride */
 };
 
@@ -85,13 +86,14 @@ static inline void dnl_aim_at_output(const dnl_convolver *c, const dnl_conv_bloc
 static inline void dnl_finish_rows(const dnl_convolver *c, const dnl_conv_block *block,
                                    int64_t first, int64_t count, char *sums, int64_t pitch)
 {
+    int64_t together = c->rows_run_on ? count : 1;
     dnl_call call;
     for (int64_t channel = 0, channels = block->box.groups * block->outputs; channel < channels;
          channel += c->finished_channels) {
-        for (int64_t row = 0; row < count; row++) {
+        for (int64_t row = 0; row < count; row += together) {
             dnl_aim_at_output(c, block, first + row, channel, &call);
             call.slot[DNL_SLOT_A] = sums + row * pitch + channel * c->sums_channel;
-            dnl_move_row(&c->finisher, &call, block->box.width,
+            dnl_move_row(&c->finisher, &call, together * block->box.width,
                          dnl_min(c->finished_channels, channels - channel));
         }
     }

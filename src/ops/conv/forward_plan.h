@@ -121,6 +121,19 @@ static double dnl_row_prefetch_rate(const dnl_cpu *cpu, dnl_convolver *c)
            (double)dnl_max(c->problem.inputs * dnl_conv_taps(&c->problem), 1);
 }
 
+/* Short rows would leave a finisher's lanes empty. So if they follow each other in dst, a method
+ * does well to keep the sums of a whole box, provided that they stay in L1 or are kept anyway. */
+DNL_COLD static void dnl_try_joining_rows(const dnl_backend *backend, dnl_convolver *c,
+                                          int64_t sums_pixel, bool kept)
+{
+    const dnl_conv_problem *p = &c->problem;
+    const dnl_conv_patch *patch = &c->patch;
+    c->rows_run_on = patch->rows > 1 && patch->width == p->axis[DNL_X].out &&
+                     patch->width < 2 * backend->lanes &&
+                     dnl_continues(&p->pixel[DNL_Y], &p->pixel[DNL_X]) &&
+                     (kept || patch->rows * patch->width * sums_pixel <= backend->cpu->l1_bytes);
+}
+
 /* The row that a finisher moves, from sums with the given strides. */
 static void dnl_finished_row_dims(const dnl_convolver *c, int64_t sums_pixel, int64_t sums_channel,
                                   dnl_dim *pixels, dnl_dim *channels)
@@ -140,7 +153,8 @@ static double dnl_finishing_cycles(const dnl_setup *s, const dnl_convolver *c, i
     dnl_dim pixels, channels;
     dnl_finished_row_dims(c, sums_pixel, sums_channel, &pixels, &channels);
 
-    return dnl_box_count(&c->patch, &c->problem) * (double)c->patch.rows *
+    pixels.size *= c->rows_run_on ? c->patch.rows : 1;
+    return dnl_box_count(&c->patch, &c->problem) * (double)(c->rows_run_on ? 1 : c->patch.rows) *
            (double)c->problem.outputs / (double)c->outputs *
            dnl_row_cycles(s->backend, &pixels, &channels, 4, dnl_type_size(c->problem.dst_type));
 }
@@ -170,7 +184,9 @@ DNL_COLD static void dnl_build_finisher(dnl_setup *s, dnl_convolver *c, const dn
     bool several_rows = c->whole_boxes;
     dnl_row_dim pixels, channels;
     dnl_finished_row_dims(c, sums_pixel, sums_channel, &pixels.dim, &channels.dim);
-    pixels.widths = dnl_block_widths(p->axis[DNL_X].out, c->patch.width, p->dynamic_width);
+    pixels.dim.size *= c->rows_run_on ? c->patch.rows : 1;
+    pixels.widths = dnl_block_widths(p->axis[DNL_X].out * (c->rows_run_on ? p->axis[DNL_Y].out : 1),
+                                     pixels.dim.size, p->dynamic_width);
     int64_t block = channels.dim.size,
             total = c->patch.groups > 1 ? p->groups * p->outputs : p->outputs;
     if (several_rows)

@@ -28,6 +28,7 @@ typedef struct dnl_conv_patch {
     int64_t channel, element[DNL_AXES], tap[DNL_AXES], output[DNL_AXES];
     int64_t plane, bytes, channels_a_move;
     bool flat_rows;        /* a row is one run of elements, in src as here */
+    bool by_planes;        /* a move takes all the rows of one channel, or all the flat rows */
     int zero_point, shift; /* padding is the number in this slot, if it is not 0, plus this */
     dnl_type zero_type;
     dnl_mover movers[2]; /* [the second of a pair] */
@@ -246,19 +247,19 @@ static void dnl_copy_fold(const dnl_patch_job *job, const dnl_box *box,
                        (x.origin + x.first * x.step) * axis[DNL_X].src_stride;
     dnl_call call;
     call.slot[DNL_SLOT_B] = (char *)job->zero_point;
-    for (int64_t channel = 0, channels = box->groups * p->inputs; channel < channels;
-         channel += patch->channels_a_move) {
-        for (int64_t row = y.first; row < y.end; row++) {
+    int64_t channels = box->groups * p->inputs, rows = patch->by_planes ? y.end - y.first : 1;
+    int64_t pixels = (x.end - x.first) * (patch->flat_rows ? channels : 1);
+    for (int64_t channel = 0; channel < channels; channel += patch->channels_a_move) {
+        for (int64_t row = y.first; row < y.end; row += rows) {
             call.slot[DNL_SLOT_A] = (char *)from +
                                     (y.origin + row * y.step) * axis[DNL_Y].src_stride +
                                     channel * p->src_channel;
             call.slot[DNL_SLOT_DST] = to + row * patch->element[DNL_Y] +
                                       x.first * patch->element[DNL_X] + channel * patch->channel;
-            if (patch->flat_rows)
-                dnl_move_row(mover, &call, (x.end - x.first) * channels, 1);
-            else
-                dnl_move_row(mover, &call, x.end - x.first,
-                             dnl_min(patch->channels_a_move, channels - channel));
+            dnl_move_row(mover, &call, pixels,
+                         patch->by_planes || patch->flat_rows
+                             ? rows
+                             : dnl_min(patch->channels_a_move, channels - channel));
         }
     }
 }
@@ -354,16 +355,37 @@ DNL_COLD static bool dnl_patch_row_dims(const dnl_backend *backend, const dnl_co
     return true;
 }
 
+/* With pixels in the lanes, a move's other dimension may be the rows, if they far outnumber the
+ * channels and no transposition is lost. Returns true if it has made it so. */
+DNL_COLD static bool dnl_move_by_planes(const dnl_conv_patch *patch, const dnl_conv_problem *p,
+                                        const dnl_dim *pixels, dnl_dim *channels)
+{
+    const dnl_axis *y = &p->axis[DNL_Y];
+    int64_t count = dnl_min(dnl_patch_extent(y, patch->folded[DNL_Y], patch->rows), y->in);
+    if (count < 2 ||
+        (channels->size > 1 &&
+         (2 * channels->size >= count ||
+          dnl_must_transpose(channels, pixels, dnl_type_size(p->src_type)))) ||
+        !dnl_pixels_are_denser(pixels, channels))
+        return false;
+    dnl_dim rows = dnl_copy_dim(count, y->src_stride * (patch->folded[DNL_Y] ? y->stride : 1),
+                                patch->element[DNL_Y]);
+    *channels = rows;
+    return true;
+}
+
 /* What filling one plane of a patch costs. */
 DNL_COLD static double dnl_patch_cycles(const dnl_backend *backend, const dnl_conv_patch *patch,
                                         const dnl_conv_problem *p)
 {
     dnl_dim pixels, channels;
     dnl_patch_row_dims(backend, patch, p, &pixels, &channels);
-    int64_t rows = dnl_patch_extent(&p->axis[DNL_Y], patch->folded[DNL_Y], patch->rows);
-    return (double)(rows * dnl_patch_folds(patch, p)) * dnl_row_cycles(backend, &pixels, &channels,
-                                                                       dnl_type_size(p->src_type),
-                                                                       dnl_element_size(patch));
+    int64_t moves = channels.size;
+    if (!dnl_move_by_planes(patch, p, &pixels, &channels))
+        moves = dnl_patch_extent(&p->axis[DNL_Y], patch->folded[DNL_Y], patch->rows);
+    return (double)(moves * dnl_patch_folds(patch, p)) * dnl_row_cycles(backend, &pixels, &channels,
+                                                                        dnl_type_size(p->src_type),
+                                                                        dnl_element_size(patch));
 }
 
 /* `whole_boxes` says that even the last box of a row is filled to the full width. */
@@ -380,6 +402,11 @@ DNL_COLD static void dnl_build_patch(dnl_setup *s, dnl_conv_patch *patch, const 
     channels.widths = dnl_block_widths(box, channels.dim.size, false);
     dnl_expect_width(&channels.widths,
                      p->groups * p->inputs % dnl_max(box, 1) % dnl_max(channels.dim.size, 1));
+    patch->by_planes = dnl_move_by_planes(patch, p, &pixels.dim, &channels.dim);
+    if (patch->by_planes) {
+        patch->channels_a_move = run;
+        DNL_CLEAR(channels.widths);
+    }
     DNL_CLEAR(pixels.widths);
     bool unforeseen = p->dynamic_width ||
                       x->out / patch->width * dnl_folds_along(patch, p, DNL_X) > MOST_LOOKED_AT;
