@@ -16367,6 +16367,7 @@ typedef struct dnl_depthwise {
     const dnl_mapper *copy;
     int64_t run;
     int chains;         /* a short run has two sums for each pixel, for alternate rows of taps */
+    bool prefetches;    /* the row of src that the next row of outputs adds */
     bool writes_dst;    /* its own kernels run the epilogue */
     int64_t tap_bytes;  /* the weights are [tap][channel] */
     int64_t sums_pixel; /* 0 if the kernels write dst themselves */
@@ -16380,13 +16381,26 @@ static inline bool dnl_is_depthwise(const dnl_conv_problem *p)
 
 /* ---- Running --------------------------------------------------------------------------------- */
 
+/* The pixels just below the windows that start at `inputs`. */
+static inline dnl_region dnl_next_inputs(const dnl_conv_problem *p, const char *inputs,
+                                         int64_t pixels, int64_t channels)
+{
+    const dnl_axis *y = &p->axis[DNL_Y];
+    dnl_view view = dnl_view_of(p->src_type, p->axis[DNL_X].src_stride, p->src_channel);
+    return dnl_region_in(&view, inputs + dnl_patch_extent(y, false, 1) * y->src_stride, pixels,
+                         channels);
+}
+
 /* Makes one row of a box, from the inputs of its first pixel. */
 static void dnl_run_segments(const dnl_depthwise *d, const dnl_row_source *source,
                              const dnl_conv_block *block, int64_t row, const char *inputs)
 {
     const dnl_convolver *c = &d->base;
     const dnl_box *box = &block->box;
+    dnl_region ahead[2];
+    ahead[1].rows = 0;
     dnl_call call;
+    call.ahead = ahead;
     call.slot[DNL_SLOT_B] = (char *)block->weights + 4 * box->group;
     call.slot[DNL_SLOT_PARTIAL] = NULL;
     dnl_aim_at_output(c, block, row, 0, &call);
@@ -16400,6 +16414,9 @@ static void dnl_run_segments(const dnl_depthwise *d, const dnl_row_source *sourc
         if (d->sums_pixel)
             call.slot[DNL_SLOT_DST] =
                 block->scratch + ((c->rows_run_on ? row * box->width : 0) + x) * d->sums_pixel;
+        if (d->prefetches && source->in_place)
+            ahead[0] = dnl_next_inputs(&c->problem, call.slot[DNL_SLOT_A], call.rows * part->run,
+                                       box->groups);
         if (call.rows > 0)
             dnl_call_kernel(&part->kernels[box->groups < c->patch.groups && !overhangs], &call);
         x += call.rows * part->run;
@@ -16543,13 +16560,14 @@ DNL_COLD static int64_t dnl_longest_run(const dnl_backend *backend, const dnl_co
     return run;
 }
 
-/* Short runs then read a channels-last image more nearly in order. */
+/* It is then prefetched, and short runs read a channels-last image more nearly in order. */
 static bool dnl_waits_for_memory(const dnl_conv_problem *p, int lanes)
 {
     const double far_bytes = 12 << 20;
     double pixels = (double)(p->batch.size * p->axis[DNL_Y].in * p->axis[DNL_X].in);
-    return pixels * (double)(p->groups * p->src_channel) > far_bytes && p->groups > 2 * lanes &&
-           dnl_conv_taps(p) <= 9 && p->axis[DNL_X].stride == 1 && p->axis[DNL_Y].out > 1;
+    return pixels * (double)(p->groups * p->src_channel) > far_bytes && p->groups > lanes &&
+           dnl_conv_taps(p) <= 9 && p->axis[DNL_X].stride * p->axis[DNL_Y].stride == 1 &&
+           p->axis[DNL_Y].out > 1;
 }
 
 /* The channels in a box. A channels-last image is read fastest in whole pixels, so long as their
@@ -16604,7 +16622,8 @@ DNL_COLD static bool dnl_plan_depthwise(dnl_setup *s, const dnl_conv_problem *p,
     c->problem = *p;
     c->outputs = 1;
     bool channels_last = p->src_channel == dnl_type_size(p->src_type);
-    if (channels_last && dnl_waits_for_memory(p, lanes))
+    d->prefetches = channels_last && dnl_waits_for_memory(p, lanes);
+    if (d->prefetches)
         longest = dnl_min(longest, SHORT_RUN);
     d->run = dnl_even_block(p->axis[DNL_X].out, longest, 1);
     d->chains = d->run < LATENCY_HIDDEN && taps > MANY_TAPS && taps > p->axis[DNL_X].taps &&
@@ -16612,9 +16631,14 @@ DNL_COLD static bool dnl_plan_depthwise(dnl_setup *s, const dnl_conv_problem *p,
                     ? 2
                     : 1;
     patch->type = DNL_F32;
-    patch->groups = dnl_depthwise_channels(s->backend->cpu, p, channels_last);
+    /* Rows that are prefetched, or far apart, are read in place and in whole pixels even if a patch
+     * of them would be large. Only the image's edges need one. */
+    dnl_cpu cpu = *s->backend->cpu;
+    if (d->prefetches || (channels_last && p->axis[DNL_Y].dilation > 1))
+        cpu.l2_bytes *= 4;
+    patch->groups = dnl_depthwise_channels(&cpu, p, channels_last);
     patch->channels = dnl_round_up(patch->groups, lanes);
-    dnl_size_patch(s->backend->cpu, p,
+    dnl_size_patch(&cpu, p,
                    channels_last && p->axis[DNL_Y].out > 1 ? p->axis[DNL_X].out + d->run
                                                            : DNL_WIDEST_DEPTHWISE_BOX + d->run,
                    d->run, patch);
@@ -16693,7 +16717,9 @@ DNL_COLD static void dnl_build_segments(dnl_setup *s, dnl_depthwise *d, dnl_row_
         dnl_kernel_desc desc;
         dnl_describe_kernel(&desc, DNL_METHOD_MAP, &runs, &channels, &writer.program);
         desc.layout[DNL_SLOT_A].padded = !source->in_place;
-        desc.layout[DNL_SLOT_B].padded = true;
+        desc.layout[DNL_SLOT_B].padded = desc.output_is_near = true;
+        if (source->in_place && d->prefetches)
+            desc.prefetch_rate = (double)(part->run * d->base.problem.src_channel);
         desc.cols =
             d->sums_pixel && !source->in_place ? d->base.patch.channels : d->base.patch.groups;
         dnl_build_full_and_last(

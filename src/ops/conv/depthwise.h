@@ -33,6 +33,7 @@ typedef struct dnl_depthwise {
     const dnl_mapper *copy;
     int64_t run;
     int chains;         /* a short run has two sums for each pixel, for alternate rows of taps */
+    bool prefetches;    /* the row of src that the next row of outputs adds */
     bool writes_dst;    /* its own kernels run the epilogue */
     int64_t tap_bytes;  /* the weights are [tap][channel] */
     int64_t sums_pixel; /* 0 if the kernels write dst themselves */
@@ -46,13 +47,26 @@ static inline bool dnl_is_depthwise(const dnl_conv_problem *p)
 
 /* ---- Running --------------------------------------------------------------------------------- */
 
+/* The pixels just below the windows that start at `inputs`. */
+static inline dnl_region dnl_next_inputs(const dnl_conv_problem *p, const char *inputs,
+                                         int64_t pixels, int64_t channels)
+{
+    const dnl_axis *y = &p->axis[DNL_Y];
+    dnl_view view = dnl_view_of(p->src_type, p->axis[DNL_X].src_stride, p->src_channel);
+    return dnl_region_in(&view, inputs + dnl_patch_extent(y, false, 1) * y->src_stride, pixels,
+                         channels);
+}
+
 /* Makes one row of a box, from the inputs of its first pixel. */
 static void dnl_run_segments(const dnl_depthwise *d, const dnl_row_source *source,
                              const dnl_conv_block *block, int64_t row, const char *inputs)
 {
     const dnl_convolver *c = &d->base;
     const dnl_box *box = &block->box;
+    dnl_region ahead[2];
+    ahead[1].rows = 0;
     dnl_call call;
+    call.ahead = ahead;
     call.slot[DNL_SLOT_B] = (char *)block->weights + 4 * box->group;
     call.slot[DNL_SLOT_PARTIAL] = NULL;
     dnl_aim_at_output(c, block, row, 0, &call);
@@ -66,6 +80,9 @@ static void dnl_run_segments(const dnl_depthwise *d, const dnl_row_source *sourc
         if (d->sums_pixel)
             call.slot[DNL_SLOT_DST] =
                 block->scratch + ((c->rows_run_on ? row * box->width : 0) + x) * d->sums_pixel;
+        if (d->prefetches && source->in_place)
+            ahead[0] = dnl_next_inputs(&c->problem, call.slot[DNL_SLOT_A], call.rows * part->run,
+                                       box->groups);
         if (call.rows > 0)
             dnl_call_kernel(&part->kernels[box->groups < c->patch.groups && !overhangs], &call);
         x += call.rows * part->run;

@@ -23,13 +23,14 @@ DNL_COLD static int64_t dnl_longest_run(const dnl_backend *backend, const dnl_co
     return run;
 }
 
-/* Short runs then read a channels-last image more nearly in order. */
+/* It is then prefetched, and short runs read a channels-last image more nearly in order. */
 static bool dnl_waits_for_memory(const dnl_conv_problem *p, int lanes)
 {
     const double far_bytes = 12 << 20;
     double pixels = (double)(p->batch.size * p->axis[DNL_Y].in * p->axis[DNL_X].in);
-    return pixels * (double)(p->groups * p->src_channel) > far_bytes && p->groups > 2 * lanes &&
-           dnl_conv_taps(p) <= 9 && p->axis[DNL_X].stride == 1 && p->axis[DNL_Y].out > 1;
+    return pixels * (double)(p->groups * p->src_channel) > far_bytes && p->groups > lanes &&
+           dnl_conv_taps(p) <= 9 && p->axis[DNL_X].stride * p->axis[DNL_Y].stride == 1 &&
+           p->axis[DNL_Y].out > 1;
 }
 
 /* The channels in a box. A channels-last image is read fastest in whole pixels, so long as their
@@ -84,7 +85,8 @@ DNL_COLD static bool dnl_plan_depthwise(dnl_setup *s, const dnl_conv_problem *p,
     c->problem = *p;
     c->outputs = 1;
     bool channels_last = p->src_channel == dnl_type_size(p->src_type);
-    if (channels_last && dnl_waits_for_memory(p, lanes))
+    d->prefetches = channels_last && dnl_waits_for_memory(p, lanes);
+    if (d->prefetches)
         longest = dnl_min(longest, SHORT_RUN);
     d->run = dnl_even_block(p->axis[DNL_X].out, longest, 1);
     d->chains = d->run < LATENCY_HIDDEN && taps > MANY_TAPS && taps > p->axis[DNL_X].taps &&
@@ -92,9 +94,14 @@ DNL_COLD static bool dnl_plan_depthwise(dnl_setup *s, const dnl_conv_problem *p,
                     ? 2
                     : 1;
     patch->type = DNL_F32;
-    patch->groups = dnl_depthwise_channels(s->backend->cpu, p, channels_last);
+    /* Rows that are prefetched, or far apart, are read in place and in whole pixels even if a patch
+     * of them would be large. Only the image's edges need one. */
+    dnl_cpu cpu = *s->backend->cpu;
+    if (d->prefetches || (channels_last && p->axis[DNL_Y].dilation > 1))
+        cpu.l2_bytes *= 4;
+    patch->groups = dnl_depthwise_channels(&cpu, p, channels_last);
     patch->channels = dnl_round_up(patch->groups, lanes);
-    dnl_size_patch(s->backend->cpu, p,
+    dnl_size_patch(&cpu, p,
                    channels_last && p->axis[DNL_Y].out > 1 ? p->axis[DNL_X].out + d->run
                                                            : DNL_WIDEST_DEPTHWISE_BOX + d->run,
                    d->run, patch);
@@ -173,7 +180,9 @@ DNL_COLD static void dnl_build_segments(dnl_setup *s, dnl_depthwise *d, dnl_row_
         dnl_kernel_desc desc;
         dnl_describe_kernel(&desc, DNL_METHOD_MAP, &runs, &channels, &writer.program);
         desc.layout[DNL_SLOT_A].padded = !source->in_place;
-        desc.layout[DNL_SLOT_B].padded = true;
+        desc.layout[DNL_SLOT_B].padded = desc.output_is_near = true;
+        if (source->in_place && d->prefetches)
+            desc.prefetch_rate = (double)(part->run * d->base.problem.src_channel);
         desc.cols =
             d->sums_pixel && !source->in_place ? d->base.patch.channels : d->base.patch.groups;
         dnl_build_full_and_last(
