@@ -714,6 +714,13 @@ DNNL_LITE_API void dnl_sgemm_release(void);
 #define DNL_ALWAYS_INLINE static inline
 #endif
 
+/* For a loop that gains nothing from the copies that clang would make of it. */
+#ifdef __clang__
+#define DNL_ROLLED _Pragma("clang loop unroll(disable) vectorize(disable)")
+#else
+#define DNL_ROLLED
+#endif
+
 #define DNL_COUNT(array) ((int)(sizeof(array) / sizeof((array)[0])))
 #define DNL_CLEAR(object) memset(&(object), 0, sizeof(object))
 
@@ -2801,7 +2808,8 @@ static dnl_value dnl_lane_to_bf16(dnl_program *p, dnl_value x)
 
 /* Rounds x to a format with `digits` bits after the point and this exponent bias, and returns the
  * f16 that has the same fields. Going to f16 first would round twice. */
-static dnl_value dnl_lane_round_in_f16(dnl_program *p, dnl_value x, uint32_t digits, uint32_t bias)
+DNL_COLD static dnl_value dnl_lane_round_in_f16(dnl_program *p, dnl_value x, uint32_t digits,
+                                                uint32_t bias)
 {
     /* The power of two at or below |x|, but no less than the format's smallest normal number. */
     dnl_value power = dnl_lane_with_bits(p, DNL_LANE_AND, x, DNL_F32_INFINITY);
@@ -2916,7 +2924,8 @@ typedef enum dnl_reduction {
 } dnl_reduction;
 
 /* rate * x must lie from DNL_EXP_VANISHES to DNL_EXP_OVERFLOWS. */
-static dnl_reduced dnl_lane_reduce(dnl_program *p, dnl_value x, float rate, dnl_reduction how)
+DNL_COLD static dnl_reduced dnl_lane_reduce(dnl_program *p, dnl_value x, float rate,
+                                            dnl_reduction how)
 {
     /* Floats near 1.5 * 2^23 are whole numbers. So adding this rounds to n, and leaves n + 127 in
      * the low bits, from where one shift makes it the exponent of a float. */
@@ -2947,7 +2956,7 @@ static dnl_value dnl_lane_exp_chord(dnl_program *p, dnl_value r, float rate)
 
 /* exp(rate * x), where rate * x is at least DNL_EXP_VANISHES and at most 88. A result below 1e-38
  * may become 0. */
-static dnl_value dnl_lane_bounded_exp(dnl_program *p, dnl_value x, float rate)
+DNL_COLD static dnl_value dnl_lane_bounded_exp(dnl_program *p, dnl_value x, float rate)
 {
     dnl_reduced e = dnl_lane_reduce(p, x, rate, DNL_REDUCE_CLOSELY);
     dnl_value chord = dnl_lane_exp_chord(p, e.rest, rate);
@@ -2965,7 +2974,8 @@ static dnl_value dnl_lane_decay(dnl_program *p, dnl_value x, float rate)
  *
  * A single power of two cannot reach the subnormals or the top binade. So this reduces x / 2, and
  * multiplies by the scale twice. */
-static dnl_value dnl_lane_scaled_exp(dnl_program *p, float factor, dnl_value x, dnl_value tail)
+DNL_COLD static dnl_value dnl_lane_scaled_exp(dnl_program *p, float factor, dnl_value x,
+                                              dnl_value tail)
 {
     /* exp(r) for |r| <= 0.6933, with a relative error of 1.4e-8. */
     static const float c[] = {1.0f,         1.0f,         0.50000036f,   0.16666618f,
@@ -3009,7 +3019,7 @@ static dnl_value dnl_lane_one_plus_decay(dnl_program *p, dnl_value x, dnl_reduct
  * a polynomial: the Pade approximant (even - odd) / (even + odd), with even = 120 + 12 r^2 and
  * odd = 60 r + r^3. Its relative error is 6e-9. Dividing both by 160 puts their sum and difference
  * just below 1, where rounding costs least. */
-static dnl_value dnl_lane_sigmoid(dnl_program *p, dnl_value x, dnl_reduction how)
+DNL_COLD static dnl_value dnl_lane_sigmoid(dnl_program *p, dnl_value x, dnl_reduction how)
 {
     x = dnl_lane_clip(p, x, -DNL_EXP_OVERFLOWS, -DNL_EXP_VANISHES);
     dnl_reduced e = dnl_lane_reduce(p, x, -1, how);
@@ -3026,7 +3036,7 @@ static dnl_value dnl_lane_sigmoid(dnl_program *p, dnl_value x, dnl_reduction how
  *     tanh(x) = ((s - 1) + (s + 1) tanh(r)) / ((s + 1) + (s - 1) tanh(r))
  *
  * Near 0, s is 1 and nothing cancels. The result never leaves [-1, 1]. */
-static dnl_value dnl_lane_tanh(dnl_program *p, dnl_value x)
+DNL_COLD static dnl_value dnl_lane_tanh(dnl_program *p, dnl_value x)
 {
     /* tanh(r) = r + r^3 c(r^2) for |r| <= 0.1734, with a relative error of 5.5e-8. */
     static const float c[] = {-0.33331272f, 0.13110562f};
@@ -3329,7 +3339,8 @@ static dnl_value dnl_lane_mirror_slope(dnl_program *p, dnl_value x, dnl_value le
 
 /* The slope of x * sigmoid(u(x)) for an odd u, given u(a) and a * u'(a) at a = |x|. On the left it
  * is e (1 + e - a u'(a)) / (1 + e)^2, where e = exp(-u(a)). */
-static dnl_value dnl_lane_gated_slope(dnl_program *p, dnl_value x, dnl_value u, dnl_value growth)
+DNL_COLD static dnl_value dnl_lane_gated_slope(dnl_program *p, dnl_value x, dnl_value u,
+                                               dnl_value growth)
 {
     dnl_value e = dnl_lane_bounded_exp(p, u, -1);
     dnl_value numerator = dnl_lane_fma(p, dnl_lane_sub(p, e, growth), e, e);
@@ -4043,13 +4054,6 @@ struct dnl_backend {
 #define DNL_UNROLL
 #endif
 
-/* For a loop that gains nothing from the copies that clang would make of it. */
-#if DNL_SPECIALIZES && defined(__clang__)
-#define DNL_ROLLED _Pragma("clang loop unroll(disable) vectorize(disable)")
-#else
-#define DNL_ROLLED
-#endif
-
 /* ---- Four lanes ------------------------------------------------------------------------------ */
 
 #if DNL_GNU_VECTORS
@@ -4470,25 +4474,28 @@ typedef struct dnl_chunks {
 #define DNL_ADVANCE(lanes, index) lanes = (uint32_t *)(void *)((char *)lanes + at[index].step)
 
 /* Runs a statement on `out`, a, b, c and d at every `stride`th index i of each chunk. */
-#define DNL_EACH(stride, statement) \
+#define DNL_EACH(stride, unrolling, statement) \
     do { \
-        DNL_UNROLL_CHUNK \
-        for (int i = 0; i < DNL_CHUNK; i += stride) { \
+        unrolling for (int i = 0; i < DNL_CHUNK; i += stride) \
+        { \
             statement; \
         } \
         DNL_ADVANCE(out, 0), DNL_ADVANCE(a, 1), DNL_ADVANCE(b, 2), DNL_ADVANCE(c, 3), \
             DNL_ADVANCE(d, 4); \
     } while (--chunks > 0)
 
-#define DNL_EACH_LANE(bits) DNL_EACH(1, out[i] = (bits))
+#define DNL_EACH_LANE(bits) DNL_EACH(1, DNL_UNROLL_LANES, out[i] = (bits))
 #define DNL_EACH_FLOAT(op) DNL_EACH_LANE(dnl_float_bits(dnl_as_float(a[i]) op dnl_as_float(b[i])))
 #define DNL_EACH_CHOICE(x, test, y, then, otherwise) \
     DNL_EACH_LANE(dnl_pick(dnl_scalar_compare(x[i], test, y[i]), then[i], otherwise[i]))
 
-#if DNL_SPECIALIZES && !defined(__clang__) && __GNUC__ >= 8
-#define DNL_UNROLL_CHUNK _Pragma("GCC unroll 4")
+/* clang would write out every chunk, which on x86 is mostly for processors without AVX2. */
+#if DNL_SPECIALIZES && defined(__clang__) && DNL_PORTABLE_AVX2
+#define DNL_UNROLL_LANES _Pragma("clang loop unroll(disable) interleave_count(2)")
+#elif DNL_SPECIALIZES && !defined(__clang__) && __GNUC__ >= 8
+#define DNL_UNROLL_LANES _Pragma("GCC unroll 4")
 #else
-#define DNL_UNROLL_CHUNK
+#define DNL_UNROLL_LANES
 #endif
 
 /* The steps that activations and cells are made of. */
@@ -4508,10 +4515,10 @@ static inline bool dnl_is_common_step(dnl_lane_op op)
                 : "x"(*(const dnl_loose_f32x8 *)(a + i)), "m"(*(const dnl_loose_f32x8 *)(b + i))); \
         *(dnl_loose_f32x8 *)(out + i) = result; \
     }
-#define DNL_EACH_YMM(role, instruction) DNL_EACH(8, DNL_YMM(role, instruction))
+#define DNL_EACH_YMM(role, instruction) DNL_EACH(8, DNL_UNROLL, DNL_YMM(role, instruction))
 #define DNL_ON_A(name) DNL_EACH_YMM("=x", name " {%1, %0|%0, %1}")
 #define DNL_ON_A_B(role, name) \
-    DNL_EACH(8, \
+    DNL_EACH(8, DNL_UNROLL, \
              DNL_YMM(role, name \
                      " {%2, %1, %0|%0, %1, %2}") if (DNL_RARELY(i == last && i + 8 < DNL_CHUNK && \
                                                                 chunks == 1)) return true)
@@ -4690,6 +4697,7 @@ DNL_INLINE void dnl_copy_vectors(dnl_grid to, dnl_grid from, int64_t rows, int64
 {
     const int64_t vector = 4 * dnl_vector_lanes(avx2), bytes = 4 * cols;
     const int64_t second = dnl_min(vector, bytes - vector), last = bytes - vector - second;
+    DNL_ROLLED
     for (int64_t row = 0; row < rows; row++) {
         char *target = to.start + row * to.row;
         const char *source = from.start + row * from.row;
@@ -4713,6 +4721,7 @@ DNL_INLINE void dnl_repeat_vectors(const dnl_move *move, int from_size, bool is_
 {
     const int64_t vector = 4 * dnl_vector_lanes(avx2), last = 4 * move->cols - vector;
     const dnl_grid to = move->to, from = move->from;
+    DNL_ROLLED
     for (int64_t row = 0, rows = move->rows; row < rows; row++) {
         char *target = to.start + row * to.row;
         dnl_vector v;
@@ -4739,6 +4748,7 @@ DNL_INLINE void dnl_move_rows(const dnl_move *move, int to_size, int from_size, 
         dnl_copy_vectors(to, from, rows, cols, avx2);
     } else if (to_size != from_size && to.col == to_size && from.col == from_size &&
                cols >= DNL_RESIZE_RUN) {
+        DNL_ROLLED
         for (int64_t row = 0; row < rows; row++) {
             DNL_ROLLED
             for (int64_t col = 0; col < cols; col += DNL_RESIZE_RUN) {
@@ -4748,6 +4758,7 @@ DNL_INLINE void dnl_move_rows(const dnl_move *move, int to_size, int from_size, 
             }
         }
     } else {
+        DNL_ROLLED
         for (int64_t row = 0; row < rows; row++) {
             DNL_ROLLED
             for (int64_t col = 0; col < cols; col++) {
@@ -4767,6 +4778,7 @@ DNL_INLINE void dnl_move_transposed(const dnl_move *move)
     for (int64_t col = 0; col < cols; col += 4) {
         char *target = to.start + dnl_min(col, cols - 4) * 4;
         const char *source = from.start + dnl_min(col, cols - 4) * from.col;
+        DNL_ROLLED
         for (int64_t row = 0; row < rows - 4; row += 4)
             dnl_transpose_quads(target + row * to.row, to.row, source + row * 4, from.col);
         dnl_transpose_quads(target + (rows - 4) * to.row, to.row, source + (rows - 4) * 4,
@@ -5807,6 +5819,7 @@ DNL_VECTORIZE static void dnl_walk_first_sums(const dnl_product_walk *walk, int6
         dnl_grid partial = dnl_walk_partial(walk, index);
         uint32_t *sums = patch->registers, more[4];
         for (int64_t row = 0; row < patch->rows; row++) {
+            DNL_ROLLED
             for (int64_t col = 0; col < patch->pitch; col += 4, sums += 4) {
                 memcpy(more, partial.start + row * partial.row + col * 4, sizeof more);
                 if (kernel->pairs)
@@ -6067,13 +6080,13 @@ typedef struct dnl_x86 {
 #define DNL_MARK_FINISHED(backend) ((void)0)
 #endif
 
-static void dnl_x86_fail(dnl_x86 *x, const char *error)
+DNL_COLD static void dnl_x86_fail(dnl_x86 *x, const char *error)
 {
     if (!x->error)
         x->error = error;
 }
 
-static bool dnl_x86_grow(dnl_x86 *x)
+DNL_COLD static bool dnl_x86_grow(dnl_x86 *x)
 {
     int half = x->half ? 2 * x->half : (int)DNL_FIRST_CODE_BYTES;
     uint8_t *buffer =
@@ -20923,26 +20936,26 @@ static dnl_place dnl_gate_place(const dnl_cell_writer *w, int name, int gate)
     return place;
 }
 
-static dnl_value dnl_get_gate(const dnl_cell_writer *w, int name, int gate)
+DNL_COLD static dnl_value dnl_get_gate(const dnl_cell_writer *w, int name, int gate)
 {
     dnl_place place = dnl_gate_place(w, name, gate);
     return dnl_lane_widen(w->p, place.type, dnl_lane_load(w->p, place));
 }
 
-static dnl_value dnl_get_unit(const dnl_cell_writer *w, int name)
+DNL_COLD static dnl_value dnl_get_unit(const dnl_cell_writer *w, int name)
 {
     return dnl_lane_load(w->p, dnl_place_of(name, DNL_F32));
 }
 
 /* These two skip a sheet that the layer does not use, and return the value. */
-static dnl_value dnl_put_gate(const dnl_cell_writer *w, int name, int gate, dnl_value x)
+DNL_COLD static dnl_value dnl_put_gate(const dnl_cell_writer *w, int name, int gate, dnl_value x)
 {
     if (w->sheets->sheet[name].span != DNL_UNUSED)
         dnl_lane_store(w->p, dnl_gate_place(w, name, gate), x);
     return x;
 }
 
-static dnl_value dnl_put_unit(const dnl_cell_writer *w, int name, dnl_value x)
+DNL_COLD static dnl_value dnl_put_unit(const dnl_cell_writer *w, int name, dnl_value x)
 {
     if (w->sheets->sheet[name].span != DNL_UNUSED)
         dnl_lane_store(w->p, dnl_place_of(name, DNL_F32), x);
@@ -20951,7 +20964,7 @@ static dnl_value dnl_put_unit(const dnl_cell_writer *w, int name, dnl_value x)
 
 /* ---- Forward --------------------------------------------------------------------------------- */
 
-static dnl_value dnl_gate_sum(const dnl_cell_writer *w, int gate)
+DNL_COLD static dnl_value dnl_gate_sum(const dnl_cell_writer *w, int gate)
 {
     dnl_value from_input = dnl_get_gate(w, DNL_SHEET_GATES, gate);
     return dnl_lane_add(w->p, from_input, dnl_get_gate(w, DNL_SHEET_SUMS, gate));
@@ -20981,7 +20994,7 @@ static void dnl_put_hidden(const dnl_cell_writer *w, dnl_value h)
     dnl_put_unit(w, DNL_SHEET_OUTPUT, dnl_put_unit(w, DNL_SHEET_HIDDEN, h));
 }
 
-static void dnl_plain_cell(const dnl_cell_writer *w)
+DNL_COLD static void dnl_plain_cell(const dnl_cell_writer *w)
 {
     dnl_value sum = dnl_gate_sum(w, 0);
     dnl_value h = w->layer->cell == DNL_CELL_TANH ? dnl_lane_tanh(w->p, sum)
@@ -21013,14 +21026,14 @@ static dnl_value dnl_multiply_ratios(dnl_program *p, dnl_ratio a, dnl_ratio b)
     return dnl_lane_div(p, above, dnl_lane_mul(p, a.below, b.below));
 }
 
-static dnl_value dnl_lstm_gate(const dnl_cell_writer *w, int gate, dnl_value c)
+DNL_COLD static dnl_value dnl_lstm_gate(const dnl_cell_writer *w, int gate, dnl_value c)
 {
     dnl_value sum = dnl_gate_sum(w, gate);
     return gate == DNL_LSTM_G ? dnl_lane_tanh(w->p, sum)
                               : dnl_open_gate(w, dnl_peep(w, gate, c, sum));
 }
 
-static dnl_ratio dnl_lstm_ratio(const dnl_cell_writer *w, int gate, dnl_value c)
+DNL_COLD static dnl_ratio dnl_lstm_ratio(const dnl_cell_writer *w, int gate, dnl_value c)
 {
     dnl_ratio ratio = dnl_undivided(w->p, dnl_lstm_gate(w, gate, c));
     if (w->layer->training)
@@ -21050,7 +21063,7 @@ static dnl_value dnl_gru_gate(const dnl_cell_writer *w, int gate)
 }
 
 /* h = (1 - z) n + z h, where n = tanh(sum). Only the last step waits for n. */
-static void dnl_gru_update(const dnl_cell_writer *w, dnl_value z, dnl_value sum)
+DNL_COLD static void dnl_gru_update(const dnl_cell_writer *w, dnl_value z, dnl_value sum)
 {
     dnl_program *p = w->p;
     dnl_value kept = dnl_lane_mul(p, z, dnl_get_unit(w, DNL_SHEET_HIDDEN));
@@ -21059,7 +21072,7 @@ static void dnl_gru_update(const dnl_cell_writer *w, dnl_value z, dnl_value sum)
     dnl_put_hidden(w, dnl_lane_fma(p, share, n, kept));
 }
 
-static void dnl_gru_cell(const dnl_cell_writer *w)
+DNL_COLD static void dnl_gru_cell(const dnl_cell_writer *w)
 {
     dnl_value r = dnl_save_gate(w, DNL_GRU_R, dnl_gru_gate(w, DNL_GRU_R));
     dnl_value z = dnl_save_gate(w, DNL_GRU_Z, dnl_gru_gate(w, DNL_GRU_Z));
@@ -21070,14 +21083,14 @@ static void dnl_gru_cell(const dnl_cell_writer *w)
 }
 
 /* With the reset first, the product of R and r h comes between these two. */
-static void dnl_gru_reset(const dnl_cell_writer *w)
+DNL_COLD static void dnl_gru_reset(const dnl_cell_writer *w)
 {
     dnl_value r = dnl_save_gate(w, DNL_GRU_R, dnl_gru_gate(w, DNL_GRU_R));
     dnl_put_unit(w, DNL_SHEET_INNER, dnl_lane_mul(w->p, r, dnl_get_unit(w, DNL_SHEET_HIDDEN)));
     dnl_put_gate(w, DNL_SHEET_GATES, DNL_GRU_Z, dnl_gru_gate(w, DNL_GRU_Z));
 }
 
-static void dnl_gru_after_reset(const dnl_cell_writer *w)
+DNL_COLD static void dnl_gru_after_reset(const dnl_cell_writer *w)
 {
     dnl_value z = dnl_get_gate(w, DNL_SHEET_GATES, DNL_GRU_Z);
     dnl_value from_input = dnl_get_gate(w, DNL_SHEET_GATES, DNL_GRU_N);
@@ -21120,7 +21133,7 @@ static dnl_value dnl_hidden_gradient(const dnl_cell_writer *w)
     return dnl_lane_add(w->p, from_dst, dnl_get_unit(w, DNL_SHEET_HIDDEN));
 }
 
-static void dnl_plain_cell_back(const dnl_cell_writer *w)
+DNL_COLD static void dnl_plain_cell_back(const dnl_cell_writer *w)
 {
     dnl_program *p = w->p;
     dnl_value dh = dnl_hidden_gradient(w), h = dnl_get_unit(w, DNL_SHEET_GATES);
@@ -21136,8 +21149,8 @@ static void dnl_projection_back(const dnl_cell_writer *w)
 }
 
 /* Stores the gradient `d` of a gate that peeps at c, and returns dc with the peephole's share. */
-static dnl_value dnl_lstm_gate_back(const dnl_cell_writer *w, int gate, dnl_value d, dnl_value c,
-                                    dnl_value dc)
+DNL_COLD static dnl_value dnl_lstm_gate_back(const dnl_cell_writer *w, int gate, dnl_value d,
+                                             dnl_value c, dnl_value dc)
 {
     dnl_put_gate(w, DNL_SHEET_DIFF_GATES, gate, d);
     if (w->layer->has_peepholes)
@@ -21172,7 +21185,8 @@ DNL_COLD static void dnl_lstm_cell_back(const dnl_cell_writer *w)
 }
 
 /* From the gradient of r or z, which is the same for W x and R h. */
-static void dnl_gru_gate_back(const dnl_cell_writer *w, int gate, dnl_value gradient, dnl_value y)
+DNL_COLD static void dnl_gru_gate_back(const dnl_cell_writer *w, int gate, dnl_value gradient,
+                                       dnl_value y)
 {
     dnl_value d = dnl_through_sigmoid(w->p, gradient, y);
     dnl_put_gate(w, DNL_SHEET_DIFF_RECURRENT, gate, dnl_put_gate(w, DNL_SHEET_DIFF_GATES, gate, d));
@@ -21197,7 +21211,7 @@ DNL_COLD static void dnl_gru_cell_back(const dnl_cell_writer *w)
 }
 
 /* With the reset first, r has to wait for a product that gives the gradient of r h. */
-static void dnl_gru_reset_back(const dnl_cell_writer *w)
+DNL_COLD static void dnl_gru_reset_back(const dnl_cell_writer *w)
 {
     dnl_program *p = w->p;
     dnl_value d = dnl_get_unit(w, DNL_SHEET_SUMS), r = dnl_get_gate(w, DNL_SHEET_GATES, DNL_GRU_R);
@@ -21270,6 +21284,7 @@ static inline void dnl_list_after_strip(const dnl_matrix_job *job, int64_t strip
     const dnl_rnn_matrix *m = job->matrix;
     const char *first = job->call->slot[DNL_SLOT_B];
     int64_t start = next * m->strip_bytes;
+    DNL_ROLLED
     for (int i = 0; i < job->cold_count; i++) {
         ahead[i] = job->cold[i];
         ahead[i].start += strip * ahead[i].row_bytes;
@@ -21712,6 +21727,7 @@ static void dnl_cell_share(void *context, int64_t share, int worker)
     dnl_call call;
     (void)worker;
     call.rows = whole->rows * (share + 1) / job->shares - first;
+    DNL_ROLLED
     for (int i = 0; i < r->used_count; i++)
         call.slot[r->used[i]] = whole->slot[r->used[i]] + first * r->sheets.sheet[r->used[i]].row;
     dnl_call_kernel(job->map, &call);
@@ -21814,6 +21830,7 @@ static void dnl_ferry_block(const dnl_rnn_walk *w, const dnl_ferry *f, int64_t f
         if (cut > first)
             dnl_ferry_steps(w, f, own, user + (reversed ? length - 1 - first : first) * f->time,
                             cut - first);
+        DNL_ROLLED
         for (int64_t step = cut; step < end; step++)
             memset(own + (step - first) * step_bytes, 0, (size_t)row_bytes);
         if (f->scatters && cut < end)
@@ -21830,6 +21847,7 @@ static void dnl_aim_sheets(dnl_rnn_walk *w, int64_t step)
 {
     const dnl_recurrence *r = w->r;
     w->step = step;
+    DNL_ROLLED
     for (int i = 0; i < r->used_count; i++) {
         int name = r->used[i];
         const dnl_sheet *sheet = &r->sheets.sheet[name];
@@ -21847,6 +21865,7 @@ static inline void dnl_advance_sheets(dnl_rnn_walk *w, int64_t steps)
 {
     const dnl_recurrence *r = w->r;
     w->step += steps;
+    DNL_ROLLED
     for (int i = 0; i < r->moving; i++)
         w->call.slot[r->used[i]] += steps * w->call.rows * r->sheets.sheet[r->used[i]].row;
 }
@@ -22089,6 +22108,7 @@ static int dnl_choose_walkers(dnl_rnn_job *job, int64_t tasks, int64_t fresh)
     const dnl_recurrence *r = job->r;
     double block = r->matrices[0].cycles_a_row, step = 0;
     double rows = (double)(job->steps * job->batch * r->layer.directions);
+    DNL_ROLLED
     for (int i = 0; i < r->action_count; i++)
         step += r->actions[i].cycles_a_row;
     job->helpers = dnl_workers_for((block + step) * rows - passing * (double)fresh, r->workers);

@@ -63,6 +63,13 @@
 #define DNL_ALWAYS_INLINE static inline
 #endif
 
+/* For a loop that gains nothing from the copies that clang would make of it. */
+#ifdef __clang__
+#define DNL_ROLLED _Pragma("clang loop unroll(disable) vectorize(disable)")
+#else
+#define DNL_ROLLED
+#endif
+
 #define DNL_COUNT(array) ((int)(sizeof(array) / sizeof((array)[0])))
 #define DNL_CLEAR(object) memset(&(object), 0, sizeof(object))
 

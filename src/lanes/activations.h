@@ -127,7 +127,8 @@ static dnl_value dnl_lane_mirror_slope(dnl_program *p, dnl_value x, dnl_value le
 
 /* The slope of x * sigmoid(u(x)) for an odd u, given u(a) and a * u'(a) at a = |x|. On the left it
  * is e (1 + e - a u'(a)) / (1 + e)^2, where e = exp(-u(a)). */
-static dnl_value dnl_lane_gated_slope(dnl_program *p, dnl_value x, dnl_value u, dnl_value growth)
+DNL_COLD static dnl_value dnl_lane_gated_slope(dnl_program *p, dnl_value x, dnl_value u,
+                                               dnl_value growth)
 {
     dnl_value e = dnl_lane_bounded_exp(p, u, -1);
     dnl_value numerator = dnl_lane_fma(p, dnl_lane_sub(p, e, growth), e, e);

@@ -51,7 +51,8 @@ static dnl_value dnl_lane_to_bf16(dnl_program *p, dnl_value x)
 
 /* Rounds x to a format with `digits` bits after the point and this exponent bias, and returns the
  * f16 that has the same fields. Going to f16 first would round twice. */
-static dnl_value dnl_lane_round_in_f16(dnl_program *p, dnl_value x, uint32_t digits, uint32_t bias)
+DNL_COLD static dnl_value dnl_lane_round_in_f16(dnl_program *p, dnl_value x, uint32_t digits,
+                                                uint32_t bias)
 {
     /* The power of two at or below |x|, but no less than the format's smallest normal number. */
     dnl_value power = dnl_lane_with_bits(p, DNL_LANE_AND, x, DNL_F32_INFINITY);

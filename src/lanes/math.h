@@ -33,7 +33,8 @@ typedef enum dnl_reduction {
 } dnl_reduction;
 
 /* rate * x must lie from DNL_EXP_VANISHES to DNL_EXP_OVERFLOWS. */
-static dnl_reduced dnl_lane_reduce(dnl_program *p, dnl_value x, float rate, dnl_reduction how)
+DNL_COLD static dnl_reduced dnl_lane_reduce(dnl_program *p, dnl_value x, float rate,
+                                            dnl_reduction how)
 {
     /* Floats near 1.5 * 2^23 are whole numbers. So adding this rounds to n, and leaves n + 127 in
      * the low bits, from where one shift makes it the exponent of a float. */
@@ -64,7 +65,7 @@ static dnl_value dnl_lane_exp_chord(dnl_program *p, dnl_value r, float rate)
 
 /* exp(rate * x), where rate * x is at least DNL_EXP_VANISHES and at most 88. A result below 1e-38
  * may become 0. */
-static dnl_value dnl_lane_bounded_exp(dnl_program *p, dnl_value x, float rate)
+DNL_COLD static dnl_value dnl_lane_bounded_exp(dnl_program *p, dnl_value x, float rate)
 {
     dnl_reduced e = dnl_lane_reduce(p, x, rate, DNL_REDUCE_CLOSELY);
     dnl_value chord = dnl_lane_exp_chord(p, e.rest, rate);
@@ -82,7 +83,8 @@ static dnl_value dnl_lane_decay(dnl_program *p, dnl_value x, float rate)
  *
  * A single power of two cannot reach the subnormals or the top binade. So this reduces x / 2, and
  * multiplies by the scale twice. */
-static dnl_value dnl_lane_scaled_exp(dnl_program *p, float factor, dnl_value x, dnl_value tail)
+DNL_COLD static dnl_value dnl_lane_scaled_exp(dnl_program *p, float factor, dnl_value x,
+                                              dnl_value tail)
 {
     /* exp(r) for |r| <= 0.6933, with a relative error of 1.4e-8. */
     static const float c[] = {1.0f,         1.0f,         0.50000036f,   0.16666618f,
@@ -126,7 +128,7 @@ static dnl_value dnl_lane_one_plus_decay(dnl_program *p, dnl_value x, dnl_reduct
  * a polynomial: the Pade approximant (even - odd) / (even + odd), with even = 120 + 12 r^2 and
  * odd = 60 r + r^3. Its relative error is 6e-9. Dividing both by 160 puts their sum and difference
  * just below 1, where rounding costs least. */
-static dnl_value dnl_lane_sigmoid(dnl_program *p, dnl_value x, dnl_reduction how)
+DNL_COLD static dnl_value dnl_lane_sigmoid(dnl_program *p, dnl_value x, dnl_reduction how)
 {
     x = dnl_lane_clip(p, x, -DNL_EXP_OVERFLOWS, -DNL_EXP_VANISHES);
     dnl_reduced e = dnl_lane_reduce(p, x, -1, how);
@@ -143,7 +145,7 @@ static dnl_value dnl_lane_sigmoid(dnl_program *p, dnl_value x, dnl_reduction how
  *     tanh(x) = ((s - 1) + (s + 1) tanh(r)) / ((s + 1) + (s - 1) tanh(r))
  *
  * Near 0, s is 1 and nothing cancels. The result never leaves [-1, 1]. */
-static dnl_value dnl_lane_tanh(dnl_program *p, dnl_value x)
+DNL_COLD static dnl_value dnl_lane_tanh(dnl_program *p, dnl_value x)
 {
     /* tanh(r) = r + r^3 c(r^2) for |r| <= 0.1734, with a relative error of 5.5e-8. */
     static const float c[] = {-0.33331272f, 0.13110562f};

@@ -27,25 +27,28 @@ typedef struct dnl_chunks {
 #define DNL_ADVANCE(lanes, index) lanes = (uint32_t *)(void *)((char *)lanes + at[index].step)
 
 /* Runs a statement on `out`, a, b, c and d at every `stride`th index i of each chunk. */
-#define DNL_EACH(stride, statement) \
+#define DNL_EACH(stride, unrolling, statement) \
     do { \
-        DNL_UNROLL_CHUNK \
-        for (int i = 0; i < DNL_CHUNK; i += stride) { \
+        unrolling for (int i = 0; i < DNL_CHUNK; i += stride) \
+        { \
             statement; \
         } \
         DNL_ADVANCE(out, 0), DNL_ADVANCE(a, 1), DNL_ADVANCE(b, 2), DNL_ADVANCE(c, 3), \
             DNL_ADVANCE(d, 4); \
     } while (--chunks > 0)
 
-#define DNL_EACH_LANE(bits) DNL_EACH(1, out[i] = (bits))
+#define DNL_EACH_LANE(bits) DNL_EACH(1, DNL_UNROLL_LANES, out[i] = (bits))
 #define DNL_EACH_FLOAT(op) DNL_EACH_LANE(dnl_float_bits(dnl_as_float(a[i]) op dnl_as_float(b[i])))
 #define DNL_EACH_CHOICE(x, test, y, then, otherwise) \
     DNL_EACH_LANE(dnl_pick(dnl_scalar_compare(x[i], test, y[i]), then[i], otherwise[i]))
 
-#if DNL_SPECIALIZES && !defined(__clang__) && __GNUC__ >= 8
-#define DNL_UNROLL_CHUNK _Pragma("GCC unroll 4")
+/* clang would write out every chunk, which on x86 is mostly for processors without AVX2. */
+#if DNL_SPECIALIZES && defined(__clang__) && DNL_PORTABLE_AVX2
+#define DNL_UNROLL_LANES _Pragma("clang loop unroll(disable) interleave_count(2)")
+#elif DNL_SPECIALIZES && !defined(__clang__) && __GNUC__ >= 8
+#define DNL_UNROLL_LANES _Pragma("GCC unroll 4")
 #else
-#define DNL_UNROLL_CHUNK
+#define DNL_UNROLL_LANES
 #endif
 
 /* The steps that activations and cells are made of. */
@@ -65,10 +68,10 @@ static inline bool dnl_is_common_step(dnl_lane_op op)
                 : "x"(*(const dnl_loose_f32x8 *)(a + i)), "m"(*(const dnl_loose_f32x8 *)(b + i))); \
         *(dnl_loose_f32x8 *)(out + i) = result; \
     }
-#define DNL_EACH_YMM(role, instruction) DNL_EACH(8, DNL_YMM(role, instruction))
+#define DNL_EACH_YMM(role, instruction) DNL_EACH(8, DNL_UNROLL, DNL_YMM(role, instruction))
 #define DNL_ON_A(name) DNL_EACH_YMM("=x", name " {%1, %0|%0, %1}")
 #define DNL_ON_A_B(role, name) \
-    DNL_EACH(8, \
+    DNL_EACH(8, DNL_UNROLL, \
              DNL_YMM(role, name \
                      " {%2, %1, %0|%0, %1, %2}") if (DNL_RARELY(i == last && i + 8 < DNL_CHUNK && \
                                                                 chunks == 1)) return true)

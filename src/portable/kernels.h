@@ -247,6 +247,7 @@ DNL_VECTORIZE static void dnl_walk_first_sums(const dnl_product_walk *walk, int6
         dnl_grid partial = dnl_walk_partial(walk, index);
         uint32_t *sums = patch->registers, more[4];
         for (int64_t row = 0; row < patch->rows; row++) {
+            DNL_ROLLED
             for (int64_t col = 0; col < patch->pitch; col += 4, sums += 4) {
                 memcpy(more, partial.start + row * partial.row + col * 4, sizeof more);
                 if (kernel->pairs)

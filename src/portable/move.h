@@ -70,6 +70,7 @@ DNL_INLINE void dnl_copy_vectors(dnl_grid to, dnl_grid from, int64_t rows, int64
 {
     const int64_t vector = 4 * dnl_vector_lanes(avx2), bytes = 4 * cols;
     const int64_t second = dnl_min(vector, bytes - vector), last = bytes - vector - second;
+    DNL_ROLLED
     for (int64_t row = 0; row < rows; row++) {
         char *target = to.start + row * to.row;
         const char *source = from.start + row * from.row;
@@ -93,6 +94,7 @@ DNL_INLINE void dnl_repeat_vectors(const dnl_move *move, int from_size, bool is_
 {
     const int64_t vector = 4 * dnl_vector_lanes(avx2), last = 4 * move->cols - vector;
     const dnl_grid to = move->to, from = move->from;
+    DNL_ROLLED
     for (int64_t row = 0, rows = move->rows; row < rows; row++) {
         char *target = to.start + row * to.row;
         dnl_vector v;
@@ -119,6 +121,7 @@ DNL_INLINE void dnl_move_rows(const dnl_move *move, int to_size, int from_size, 
         dnl_copy_vectors(to, from, rows, cols, avx2);
     } else if (to_size != from_size && to.col == to_size && from.col == from_size &&
                cols >= DNL_RESIZE_RUN) {
+        DNL_ROLLED
         for (int64_t row = 0; row < rows; row++) {
             DNL_ROLLED
             for (int64_t col = 0; col < cols; col += DNL_RESIZE_RUN) {
@@ -128,6 +131,7 @@ DNL_INLINE void dnl_move_rows(const dnl_move *move, int to_size, int from_size, 
             }
         }
     } else {
+        DNL_ROLLED
         for (int64_t row = 0; row < rows; row++) {
             DNL_ROLLED
             for (int64_t col = 0; col < cols; col++) {
@@ -147,6 +151,7 @@ DNL_INLINE void dnl_move_transposed(const dnl_move *move)
     for (int64_t col = 0; col < cols; col += 4) {
         char *target = to.start + dnl_min(col, cols - 4) * 4;
         const char *source = from.start + dnl_min(col, cols - 4) * from.col;
+        DNL_ROLLED
         for (int64_t row = 0; row < rows - 4; row += 4)
             dnl_transpose_quads(target + row * to.row, to.row, source + row * 4, from.col);
         dnl_transpose_quads(target + (rows - 4) * to.row, to.row, source + (rows - 4) * 4,

@@ -71,13 +71,6 @@
 #define DNL_UNROLL
 #endif
 
-/* For a loop that gains nothing from the copies that clang would make of it. */
-#if DNL_SPECIALIZES && defined(__clang__)
-#define DNL_ROLLED _Pragma("clang loop unroll(disable) vectorize(disable)")
-#else
-#define DNL_ROLLED
-#endif
-
 /* ---- Four lanes ------------------------------------------------------------------------------ */
 
 #if DNL_GNU_VECTORS

@@ -37,13 +37,13 @@ typedef struct dnl_x86 {
 #define DNL_MARK_FINISHED(backend) ((void)0)
 #endif
 
-static void dnl_x86_fail(dnl_x86 *x, const char *error)
+DNL_COLD static void dnl_x86_fail(dnl_x86 *x, const char *error)
 {
     if (!x->error)
         x->error = error;
 }
 
-static bool dnl_x86_grow(dnl_x86 *x)
+DNL_COLD static bool dnl_x86_grow(dnl_x86 *x)
 {
     int half = x->half ? 2 * x->half : (int)DNL_FIRST_CODE_BYTES;
     uint8_t *buffer =

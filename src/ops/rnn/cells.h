@@ -36,26 +36,26 @@ static dnl_place dnl_gate_place(const dnl_cell_writer *w, int name, int gate)
     return place;
 }
 
-static dnl_value dnl_get_gate(const dnl_cell_writer *w, int name, int gate)
+DNL_COLD static dnl_value dnl_get_gate(const dnl_cell_writer *w, int name, int gate)
 {
     dnl_place place = dnl_gate_place(w, name, gate);
     return dnl_lane_widen(w->p, place.type, dnl_lane_load(w->p, place));
 }
 
-static dnl_value dnl_get_unit(const dnl_cell_writer *w, int name)
+DNL_COLD static dnl_value dnl_get_unit(const dnl_cell_writer *w, int name)
 {
     return dnl_lane_load(w->p, dnl_place_of(name, DNL_F32));
 }
 
 /* These two skip a sheet that the layer does not use, and return the value. */
-static dnl_value dnl_put_gate(const dnl_cell_writer *w, int name, int gate, dnl_value x)
+DNL_COLD static dnl_value dnl_put_gate(const dnl_cell_writer *w, int name, int gate, dnl_value x)
 {
     if (w->sheets->sheet[name].span != DNL_UNUSED)
         dnl_lane_store(w->p, dnl_gate_place(w, name, gate), x);
     return x;
 }
 
-static dnl_value dnl_put_unit(const dnl_cell_writer *w, int name, dnl_value x)
+DNL_COLD static dnl_value dnl_put_unit(const dnl_cell_writer *w, int name, dnl_value x)
 {
     if (w->sheets->sheet[name].span != DNL_UNUSED)
         dnl_lane_store(w->p, dnl_place_of(name, DNL_F32), x);
@@ -64,7 +64,7 @@ static dnl_value dnl_put_unit(const dnl_cell_writer *w, int name, dnl_value x)
 
 /* ---- Forward --------------------------------------------------------------------------------- */
 
-static dnl_value dnl_gate_sum(const dnl_cell_writer *w, int gate)
+DNL_COLD static dnl_value dnl_gate_sum(const dnl_cell_writer *w, int gate)
 {
     dnl_value from_input = dnl_get_gate(w, DNL_SHEET_GATES, gate);
     return dnl_lane_add(w->p, from_input, dnl_get_gate(w, DNL_SHEET_SUMS, gate));
@@ -94,7 +94,7 @@ static void dnl_put_hidden(const dnl_cell_writer *w, dnl_value h)
     dnl_put_unit(w, DNL_SHEET_OUTPUT, dnl_put_unit(w, DNL_SHEET_HIDDEN, h));
 }
 
-static void dnl_plain_cell(const dnl_cell_writer *w)
+DNL_COLD static void dnl_plain_cell(const dnl_cell_writer *w)
 {
     dnl_value sum = dnl_gate_sum(w, 0);
     dnl_value h = w->layer->cell == DNL_CELL_TANH ? dnl_lane_tanh(w->p, sum)
@@ -126,14 +126,14 @@ static dnl_value dnl_multiply_ratios(dnl_program *p, dnl_ratio a, dnl_ratio b)
     return dnl_lane_div(p, above, dnl_lane_mul(p, a.below, b.below));
 }
 
-static dnl_value dnl_lstm_gate(const dnl_cell_writer *w, int gate, dnl_value c)
+DNL_COLD static dnl_value dnl_lstm_gate(const dnl_cell_writer *w, int gate, dnl_value c)
 {
     dnl_value sum = dnl_gate_sum(w, gate);
     return gate == DNL_LSTM_G ? dnl_lane_tanh(w->p, sum)
                               : dnl_open_gate(w, dnl_peep(w, gate, c, sum));
 }
 
-static dnl_ratio dnl_lstm_ratio(const dnl_cell_writer *w, int gate, dnl_value c)
+DNL_COLD static dnl_ratio dnl_lstm_ratio(const dnl_cell_writer *w, int gate, dnl_value c)
 {
     dnl_ratio ratio = dnl_undivided(w->p, dnl_lstm_gate(w, gate, c));
     if (w->layer->training)
@@ -163,7 +163,7 @@ static dnl_value dnl_gru_gate(const dnl_cell_writer *w, int gate)
 }
 
 /* h = (1 - z) n + z h, where n = tanh(sum). Only the last step waits for n. */
-static void dnl_gru_update(const dnl_cell_writer *w, dnl_value z, dnl_value sum)
+DNL_COLD static void dnl_gru_update(const dnl_cell_writer *w, dnl_value z, dnl_value sum)
 {
     dnl_program *p = w->p;
     dnl_value kept = dnl_lane_mul(p, z, dnl_get_unit(w, DNL_SHEET_HIDDEN));
@@ -172,7 +172,7 @@ static void dnl_gru_update(const dnl_cell_writer *w, dnl_value z, dnl_value sum)
     dnl_put_hidden(w, dnl_lane_fma(p, share, n, kept));
 }
 
-static void dnl_gru_cell(const dnl_cell_writer *w)
+DNL_COLD static void dnl_gru_cell(const dnl_cell_writer *w)
 {
     dnl_value r = dnl_save_gate(w, DNL_GRU_R, dnl_gru_gate(w, DNL_GRU_R));
     dnl_value z = dnl_save_gate(w, DNL_GRU_Z, dnl_gru_gate(w, DNL_GRU_Z));
@@ -183,14 +183,14 @@ static void dnl_gru_cell(const dnl_cell_writer *w)
 }
 
 /* With the reset first, the product of R and r h comes between these two. */
-static void dnl_gru_reset(const dnl_cell_writer *w)
+DNL_COLD static void dnl_gru_reset(const dnl_cell_writer *w)
 {
     dnl_value r = dnl_save_gate(w, DNL_GRU_R, dnl_gru_gate(w, DNL_GRU_R));
     dnl_put_unit(w, DNL_SHEET_INNER, dnl_lane_mul(w->p, r, dnl_get_unit(w, DNL_SHEET_HIDDEN)));
     dnl_put_gate(w, DNL_SHEET_GATES, DNL_GRU_Z, dnl_gru_gate(w, DNL_GRU_Z));
 }
 
-static void dnl_gru_after_reset(const dnl_cell_writer *w)
+DNL_COLD static void dnl_gru_after_reset(const dnl_cell_writer *w)
 {
     dnl_value z = dnl_get_gate(w, DNL_SHEET_GATES, DNL_GRU_Z);
     dnl_value from_input = dnl_get_gate(w, DNL_SHEET_GATES, DNL_GRU_N);
@@ -233,7 +233,7 @@ static dnl_value dnl_hidden_gradient(const dnl_cell_writer *w)
     return dnl_lane_add(w->p, from_dst, dnl_get_unit(w, DNL_SHEET_HIDDEN));
 }
 
-static void dnl_plain_cell_back(const dnl_cell_writer *w)
+DNL_COLD static void dnl_plain_cell_back(const dnl_cell_writer *w)
 {
     dnl_program *p = w->p;
     dnl_value dh = dnl_hidden_gradient(w), h = dnl_get_unit(w, DNL_SHEET_GATES);
@@ -249,8 +249,8 @@ static void dnl_projection_back(const dnl_cell_writer *w)
 }
 
 /* Stores the gradient `d` of a gate that peeps at c, and returns dc with the peephole's share. */
-static dnl_value dnl_lstm_gate_back(const dnl_cell_writer *w, int gate, dnl_value d, dnl_value c,
-                                    dnl_value dc)
+DNL_COLD static dnl_value dnl_lstm_gate_back(const dnl_cell_writer *w, int gate, dnl_value d,
+                                             dnl_value c, dnl_value dc)
 {
     dnl_put_gate(w, DNL_SHEET_DIFF_GATES, gate, d);
     if (w->layer->has_peepholes)
@@ -285,7 +285,8 @@ DNL_COLD static void dnl_lstm_cell_back(const dnl_cell_writer *w)
 }
 
 /* From the gradient of r or z, which is the same for W x and R h. */
-static void dnl_gru_gate_back(const dnl_cell_writer *w, int gate, dnl_value gradient, dnl_value y)
+DNL_COLD static void dnl_gru_gate_back(const dnl_cell_writer *w, int gate, dnl_value gradient,
+                                       dnl_value y)
 {
     dnl_value d = dnl_through_sigmoid(w->p, gradient, y);
     dnl_put_gate(w, DNL_SHEET_DIFF_RECURRENT, gate, dnl_put_gate(w, DNL_SHEET_DIFF_GATES, gate, d));
@@ -310,7 +311,7 @@ DNL_COLD static void dnl_gru_cell_back(const dnl_cell_writer *w)
 }
 
 /* With the reset first, r has to wait for a product that gives the gradient of r h. */
-static void dnl_gru_reset_back(const dnl_cell_writer *w)
+DNL_COLD static void dnl_gru_reset_back(const dnl_cell_writer *w)
 {
     dnl_program *p = w->p;
     dnl_value d = dnl_get_unit(w, DNL_SHEET_SUMS), r = dnl_get_gate(w, DNL_SHEET_GATES, DNL_GRU_R);

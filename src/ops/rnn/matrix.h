@@ -59,6 +59,7 @@ static inline void dnl_list_after_strip(const dnl_matrix_job *job, int64_t strip
     const dnl_rnn_matrix *m = job->matrix;
     const char *first = job->call->slot[DNL_SLOT_B];
     int64_t start = next * m->strip_bytes;
+    DNL_ROLLED
     for (int i = 0; i < job->cold_count; i++) {
         ahead[i] = job->cold[i];
         ahead[i].start += strip * ahead[i].row_bytes;

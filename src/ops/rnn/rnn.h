@@ -52,6 +52,7 @@ static int dnl_choose_walkers(dnl_rnn_job *job, int64_t tasks, int64_t fresh)
     const dnl_recurrence *r = job->r;
     double block = r->matrices[0].cycles_a_row, step = 0;
     double rows = (double)(job->steps * job->batch * r->layer.directions);
+    DNL_ROLLED
     for (int i = 0; i < r->action_count; i++)
         step += r->actions[i].cycles_a_row;
     job->helpers = dnl_workers_for((block + step) * rows - passing * (double)fresh, r->workers);

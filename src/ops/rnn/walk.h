@@ -184,6 +184,7 @@ static void dnl_cell_share(void *context, int64_t share, int worker)
     dnl_call call;
     (void)worker;
     call.rows = whole->rows * (share + 1) / job->shares - first;
+    DNL_ROLLED
     for (int i = 0; i < r->used_count; i++)
         call.slot[r->used[i]] = whole->slot[r->used[i]] + first * r->sheets.sheet[r->used[i]].row;
     dnl_call_kernel(job->map, &call);
@@ -286,6 +287,7 @@ static void dnl_ferry_block(const dnl_rnn_walk *w, const dnl_ferry *f, int64_t f
         if (cut > first)
             dnl_ferry_steps(w, f, own, user + (reversed ? length - 1 - first : first) * f->time,
                             cut - first);
+        DNL_ROLLED
         for (int64_t step = cut; step < end; step++)
             memset(own + (step - first) * step_bytes, 0, (size_t)row_bytes);
         if (f->scatters && cut < end)
@@ -302,6 +304,7 @@ static void dnl_aim_sheets(dnl_rnn_walk *w, int64_t step)
 {
     const dnl_recurrence *r = w->r;
     w->step = step;
+    DNL_ROLLED
     for (int i = 0; i < r->used_count; i++) {
         int name = r->used[i];
         const dnl_sheet *sheet = &r->sheets.sheet[name];
@@ -319,6 +322,7 @@ static inline void dnl_advance_sheets(dnl_rnn_walk *w, int64_t steps)
 {
     const dnl_recurrence *r = w->r;
     w->step += steps;
+    DNL_ROLLED
     for (int i = 0; i < r->moving; i++)
         w->call.slot[r->used[i]] += steps * w->call.rows * r->sheets.sheet[r->used[i]].row;
 }
