@@ -17877,7 +17877,8 @@ typedef struct dnl_gradient_block {
 typedef struct dnl_gradient dnl_gradient;
 struct dnl_gradient {
     dnl_convolver base;
-    /* What the patch is filled from. Each input is a group, if a patch has only a block of them. */
+    /* What the patch is filled from, starting at a block's first input. If it has only some inputs
+     * of a single group, each passes for a group. */
     dnl_conv_problem source;
     dnl_terms terms;
     void (*add_box)(const dnl_gradient *self, const dnl_gradient_block *block);
@@ -17893,11 +17894,17 @@ struct dnl_gradient {
     bool diff_in_place; /* or else a box of it starts a worker's scratch */
     int64_t diff_channel, diff_pixel, diff_row, diff_plane;
     dnl_mover diff_movers[2];    /* [the second of a pair] */
+    const dnl_pair *offsets;     /* of the terms in the patch, as `a` */
     const dnl_pair *lines[2];    /* [for the bias]: the offsets of a box's rows */
     dnl_kernel kernels[2][2][2]; /* [for the bias][the image's last columns][the last outputs] */
 };
 
 /* ---- Running --------------------------------------------------------------------------------- */
+
+static inline int64_t dnl_term_offset(const dnl_gradient *g, int64_t term)
+{
+    return (int64_t)(intptr_t)g->offsets[term].a;
+}
 
 /* Points the block at its box of diff_dst. */
 static void dnl_stage_diff(const dnl_gradient *g, const char *diff, dnl_gradient_block *block)
@@ -17930,9 +17937,8 @@ static void dnl_stage_src(const dnl_gradient *g, const dnl_patch_job *job, int64
     const dnl_conv_patch *patch = &g->base.patch;
     dnl_box box = dnl_staged_part(&g->base, block->box);
     char *to = scratch + DNL_CACHE_LINE;
-    if (g->inputs < g->base.problem.inputs) {
-        box.group = block->input;
-        box.groups = dnl_min(g->inputs, g->source.groups - box.group);
+    if (g->source.groups > g->base.problem.groups) {
+        box.groups = dnl_min(g->inputs, g->source.groups - block->input);
         if (block->first && box.groups < g->inputs) /* nobody reads the sums of the rest */
             memset(to, 0, (size_t)patch->bytes);
     }
@@ -17946,9 +17952,9 @@ static void dnl_stage_src(const dnl_gradient *g, const dnl_patch_job *job, int64
         dnl_fill_patch(job, &box, number, (dnl_held_patch *)(void *)scratch, to);
 }
 
-/* Adds a box to the sums of the terms from `term` on. After the last comes the bias. With a dynamic
- * width there is one row, and each of its pixels is a term of the kernel's. */
-static void dnl_add_terms(const dnl_gradient *g, const dnl_gradient_block *block, int64_t term,
+/* Adds a box to the sums of the terms, starting with `from`. After the last comes the bias. With a
+ * dynamic width there is one row, and each of its pixels is a term of the kernel's. */
+static void dnl_add_terms(const dnl_gradient *g, const dnl_gradient_block *block, int64_t from,
                           bool first)
 {
     static const uint32_t ones[] = {0x3F800000, 0x3F803F80}; /* one f32, and two bf16 */
@@ -17961,20 +17967,19 @@ static void dnl_add_terms(const dnl_gradient *g, const dnl_gradient_block *block
     call.ahead = ahead;
     call.count = dynamic ? box->width : box->rows * (c->patch.paired ? 1 : box->planes);
     call.partials = !first;
-    for (; term < g->terms.count + (g->has_bias && block->input == 0); term++) {
-        bool is_bias = term == g->terms.count;
-        const char *pixels =
-            block->patch + (is_bias ? 0 : dnl_patch_offset(&g->terms, term * g->terms.k));
-        call.rows = g->swapped ? block->outputs : is_bias ? 1 : g->terms.k;
-        call.pairs = g->lines[is_bias];
-        for (int64_t group = 0; group < box->groups; group++) {
+    int64_t end = g->terms.count + (g->has_bias && block->input == 0);
+    for (int64_t group = 0; group < box->groups; group++) {
+        const char *pixels = block->patch + group * c->problem.inputs * c->patch.channel;
+        call.slot[diff] = (char *)block->diff + group * c->problem.outputs * g->diff_channel;
+        for (int64_t term = from; term < end; term++) {
+            bool is_bias = term == g->terms.count;
             if (c->far_images && !is_bias)
-                dnl_list_rows_ahead(block->ahead, term * box->groups + group,
+                dnl_list_rows_ahead(block->ahead, group * g->terms.count + term,
                                     g->terms.count * box->groups, ahead, DNL_COUNT(ahead));
-            call.slot[src] = is_bias
-                                 ? (char *)&ones[c->patch.paired]
-                                 : (char *)pixels + group * c->problem.inputs * c->patch.channel;
-            call.slot[diff] = (char *)block->diff + group * c->problem.outputs * g->diff_channel;
+            call.rows = g->swapped ? block->outputs : is_bias ? 1 : g->terms.k;
+            call.pairs = g->lines[is_bias];
+            call.slot[src] = is_bias ? (char *)&ones[c->patch.paired]
+                                     : (char *)pixels + dnl_term_offset(g, term);
             call.slot[DNL_SLOT_PARTIAL] = block->sums + group * g->group_bytes +
                                           (is_bias ? g->bias_offset : term * g->term_bytes);
             dnl_call_kernel(&g->kernels[is_bias][last_cols][block->outputs < c->outputs], &call);
@@ -18014,6 +18019,12 @@ static void dnl_look_at_next_box(const dnl_conv_job *job, int64_t number, bool w
     block->ahead[0] = diff;
     if (with_src)
         block->ahead[1] = dnl_source_rows(job, number);
+    for (dnl_image_rows *rows = block->ahead; rows < block->ahead + 2; rows++) {
+        if (rows->count > 1 && rows->first.rows == 1 && rows->first.row_bytes == rows->stride) {
+            rows->first.row_bytes *= rows->count; /* one region is quicker to list */
+            rows->count = 1;
+        }
+    }
 }
 
 static void dnl_gradient_task(void *context, int64_t task, int worker)
@@ -18033,13 +18044,17 @@ static void dnl_gradient_task(void *context, int64_t task, int worker)
     char *scratch = job->scratch + worker * dnl_conv_worker_bytes(c);
     char *sums = job->prepared + split * g->split_bytes +
                  groups * c->patch.groups * g->group_bytes + block.input * g->step_bytes;
+    dnl_patch_job patches = job->patches;
+    patches.problem = &g->source;
+    if (patches.src) /* an empty tensor may have no address */
+        patches.src += block.input * c->problem.src_channel;
     block.scratch = scratch + DNL_CACHE_LINE + dnl_round_up(c->patch.bytes, DNL_CACHE_LINE);
     for (int64_t box = first; box < end; box++) {
         int64_t number = box * job->group_blocks + groups;
         block.box = dnl_locate_box(job, number);
         block.first = box == first;
         block.last = box + 1 == end;
-        dnl_stage_src(g, &job->patches, number, scratch, &block);
+        dnl_stage_src(g, &patches, number, scratch, &block);
         for (block.output = first_output; block.output < end_output; block.output += c->outputs) {
             block.outputs = dnl_min(c->outputs, all - block.output);
             block.new_patch = block.output == first_output;
@@ -18060,7 +18075,7 @@ static void dnl_run_gradient(const void *plan, const dnl_frame *frame)
     const dnl_convolver *c = &g->base;
     dnl_conv_job job;
     dnl_start_conv_job(&job, c, frame);
-    job.patches.problem = &g->source;
+
     job.prepared = frame->call.slot[g->sums_slot];
     if (job.tasks < g->splits * job.output_blocks * job.group_blocks) /* some split has no box */
         memset(job.prepared, 0, (size_t)(g->splits * g->split_bytes));
@@ -18080,7 +18095,7 @@ static void dnl_run_gradient(const void *plan, const dnl_frame *frame)
 
 /* ---- Planning -------------------------------------------------------------------------------- */
 
-enum { DNL_GRADIENT_WIDTH = 128 }; /* of a box */
+enum { DNL_GRADIENT_WIDTH = 128, DNL_GRADIENT_PIXELS = 256 }; /* of a box */
 
 DNL_COLD static void dnl_start_gradient(dnl_gradient *g, const dnl_conv_problem *p)
 {
@@ -18101,6 +18116,19 @@ DNL_COLD static double dnl_bytes_a_pixel(const dnl_conv_problem *p)
 static inline bool dnl_meets_no_padding(const dnl_axis *axis)
 {
     return axis->pad == 0 && dnl_patch_extent(axis, false, axis->out) <= axis->in;
+}
+
+/* Small images share a box. The patch is laid out for one. */
+DNL_COLD static void dnl_stack_planes(const dnl_cpu *cpu, const dnl_conv_problem *p,
+                                      dnl_conv_patch *patch)
+{
+    int64_t rows = p->axis[DNL_Y].out, width = p->axis[DNL_X].out;
+    if (patch->paired || patch->rows < rows || patch->width < width || p->dynamic_width)
+        return;
+    patch->planes = dnl_even_block(
+        dnl_most_planes(p),
+        dnl_min(DNL_GRADIENT_PIXELS / (rows * width), cpu->l2_bytes / 4 / patch->bytes), 1);
+    dnl_lay_out_patch(patch, p, 1);
 }
 
 /* Gives the patch the strides of src itself. */
@@ -18188,7 +18216,10 @@ typedef enum dnl_src_way {
     /* One tap at a time, and many inputs by blocks, or else a patch could hold only a few pixels.
      */
     DNL_SRC_BY_TAPS,
-    DNL_SRC_FOLDING_X, /* with few inputs, that gives a tile more rows */
+    /* With few inputs, a tile gets more of them if the taps lie side by side: the patch has only
+     * one group, and perhaps folds. */
+    DNL_SRC_BY_GROUPS,
+    DNL_SRC_FOLDING_X,
     DNL_SRC_FOLDING_ALL,
     DNL_SRC_WAYS
 } dnl_src_way;
@@ -18197,15 +18228,16 @@ typedef enum dnl_src_way {
 DNL_COLD static bool dnl_size_gradient_box(const dnl_backend *backend, dnl_src_way way,
                                            dnl_gradient *g)
 {
-    enum { BLOCK = 128, FEW_INPUTS = 16, PIXELS = 2 * DNL_GRADIENT_WIDTH };
+    enum { BLOCK = 128, FEW_INPUTS = 16 };
     const dnl_conv_problem *p = &g->base.problem;
-    const dnl_axis *x = &p->axis[DNL_X], *y = &p->axis[DNL_Y];
+    const dnl_axis *y = &p->axis[DNL_Y];
     dnl_conv_patch *patch = &g->base.patch;
-    int64_t budget = backend->cpu->l2_bytes / 4;
-    patch->groups = dnl_groups_in_box(p, backend->lanes);
+
+    patch->groups = way >= DNL_SRC_BY_GROUPS ? 1 : dnl_groups_in_box(p, backend->lanes);
     patch->channels = patch->groups * p->inputs;
-    if (way == DNL_SRC_BY_TAPS && p->inputs < FEW_INPUTS)
+    if (p->inputs < FEW_INPUTS ? way == DNL_SRC_BY_TAPS : way >= DNL_SRC_BY_GROUPS)
         return false;
+
     if (way == DNL_SRC_BY_TAPS && p->groups == 1 && p->inputs > BLOCK) {
         patch->groups = patch->channels = g->inputs =
             dnl_even_block(p->inputs, BLOCK, backend->lanes);
@@ -18213,24 +18245,17 @@ DNL_COLD static bool dnl_size_gradient_box(const dnl_backend *backend, dnl_src_w
         g->source.inputs = 1;
     }
     dnl_size_patch(backend->cpu, p, DNL_GRADIENT_WIDTH, 1, patch);
-    if (way >= DNL_SRC_FOLDING_X) {
-        if (p->inputs >= FEW_INPUTS || p->groups > 1)
-            return false;
-        patch->folded[DNL_X] = true;
-        patch->folded[DNL_Y] |= way == DNL_SRC_FOLDING_ALL;
-    }
+    patch->folded[DNL_X] |= way >= DNL_SRC_FOLDING_X;
+    patch->folded[DNL_Y] |= way == DNL_SRC_FOLDING_ALL;
     /* A box of diff_dst is read for every tap, so it is kept small, but for a tall halo. */
-    int64_t rows = PIXELS * (patch->folded[DNL_Y] ? 1 : dnl_min(y->dilation, 4)) / patch->width;
+    int64_t rows =
+        DNL_GRADIENT_PIXELS * (patch->folded[DNL_Y] ? 1 : dnl_min(y->dilation, 4)) / patch->width;
     patch->rows =
         dnl_even_block(y->out, way == DNL_SRC_IN_PLACE ? rows : dnl_min(patch->rows, rows), 1);
     dnl_lay_out_patch(patch, p, 1);
-    if (way >= DNL_SRC_FOLDING_X && patch->bytes > budget)
+    if (way >= DNL_SRC_FOLDING_X && patch->bytes > backend->cpu->l2_bytes / 4)
         return false;
-    if (!patch->paired && patch->rows == y->out && patch->width == x->out && !p->dynamic_width) {
-        patch->planes = dnl_even_block(
-            dnl_most_planes(p), dnl_min(PIXELS / (y->out * x->out), budget / patch->bytes), 1);
-        dnl_lay_out_patch(patch, p, 1);
-    }
+    dnl_stack_planes(backend->cpu, p, patch);
     if (way == DNL_SRC_IN_PLACE) {
         for (int i = 0; i < DNL_AXES; i++)
             if (!dnl_meets_no_padding(&p->axis[i]))
@@ -18268,8 +18293,22 @@ DNL_COLD static void dnl_diff_row_dims(const dnl_gradient *g, dnl_dim *pixels, d
     const dnl_convolver *c = &g->base;
     const dnl_conv_problem *p = &c->problem;
     *pixels = dnl_copy_dim(c->patch.width, p->pixel[DNL_X].stride[DNL_SLOT_DST], g->diff_pixel);
-    *channels = dnl_copy_dim(dnl_min(c->patch.groups, p->groups) * c->outputs,
-                             p->channel.stride[DNL_SLOT_DST], 4);
+    int64_t groups = dnl_min(c->patch.groups, p->groups);
+    /* Of several groups it has all the outputs, or one each. */
+    *channels = dnl_copy_dim(
+        groups * c->outputs,
+        p->channel.stride[DNL_SLOT_DST] * (groups > 1 ? p->outputs / c->outputs : 1), 4);
+}
+
+/* What staging one plane of a block of diff_dst costs. */
+DNL_COLD static double dnl_diff_cycles(const dnl_backend *backend, const dnl_gradient *g)
+{
+    dnl_dim pixels, channels;
+    dnl_diff_row_dims(g, &pixels, &channels);
+    return g->diff_in_place ? 0
+                            : (double)g->base.patch.rows *
+                                  dnl_row_cycles(backend, &pixels, &channels,
+                                                 dnl_type_size(g->base.problem.dst_type), 4);
 }
 
 DNL_COLD static double dnl_direct_gradient_cycles(const dnl_backend *backend, const dnl_gradient *g)
@@ -18295,11 +18334,7 @@ DNL_COLD static double dnl_direct_gradient_cycles(const dnl_backend *backend, co
         (double)groups *
         ((double)g->terms.count * term + dnl_gradient_tile(backend, g, 1, p->outputs).cycles) /
         (double)patch->planes;
-    dnl_dim pixels, channels;
-    dnl_diff_row_dims(g, &pixels, &channels);
-    if (!g->diff_in_place)
-        plane += (double)(blocks * patch->rows) *
-                 dnl_row_cycles(backend, &pixels, &channels, dnl_type_size(p->dst_type), 4);
+    plane += (double)blocks * dnl_diff_cycles(backend, g);
     if (!g->src_in_place)
         plane += (double)dnl_div_up(blocks, g->blocks_a_task) *
                  dnl_patch_cycles(backend, patch, &g->source);
@@ -18347,6 +18382,7 @@ DNL_COLD static bool dnl_plan_gradient_way(const dnl_setup *s, const dnl_conv_pr
     int64_t pixel = p->pixel[DNL_X].stride[DNL_SLOT_DST];
     g->diff_in_place =
         p->dst_type == DNL_F32 && !patch->paired &&
+
         (swapped || (p->channel.stride[DNL_SLOT_DST] == 4 &&
                      steps <= (dnl_abs(pixel) <= COMPACT_PIXEL ? OFTEN : OFTEN / 8)));
     dnl_lay_out_gradient(s, g, p->outputs, p->groups);
@@ -18366,7 +18402,7 @@ DNL_COLD static void dnl_plan_direct_gradient(const dnl_setup *s, const dnl_conv
 
     dnl_convolver *c = &g->base;
     c->far_images = c->patch.planes == 1 && dnl_input_blocks(g) == 1 && p->inputs > 0 &&
-                    dnl_image_bytes(s, p) > (double)s->backend->cpu->l2_bytes;
+                    dnl_image_bytes(s, p) > 2 * (double)s->backend->cpu->l2_bytes;
 }
 
 /* ---- Building -------------------------------------------------------------------------------- */
@@ -18440,8 +18476,9 @@ DNL_COLD static void dnl_build_diff_movers(dnl_setup *s, dnl_gradient *g)
     dnl_row_dim pixels, channels;
     dnl_diff_row_dims(g, &pixels.dim, &channels.dim);
     pixels.widths = dnl_block_widths(p->axis[DNL_X].out, c->patch.width, p->dynamic_width);
-    channels.widths = dnl_block_widths((c->patch.groups > 1 ? p->groups : 1) * p->outputs,
-                                       channels.dim.size, false);
+    channels.widths = dnl_block_widths(
+        dnl_min(c->patch.groups, p->groups) > 1 ? p->groups * c->outputs : p->outputs,
+        channels.dim.size, false);
     dnl_build_patch_movers(s, &c->patch, p->dst_type, &pixels, &channels, g->diff_movers);
 }
 
@@ -18462,9 +18499,10 @@ DNL_COLD static void dnl_share_gradient(dnl_gradient *g)
     const double shortest_split = 30000;
     const dnl_convolver *c = &g->base;
 
-    int64_t groups = dnl_div_up(g->source.groups, c->patch.groups);
+    int64_t groups = dnl_div_up(c->problem.groups, c->patch.groups) * dnl_input_blocks(g);
     int64_t blocks = dnl_div_up(c->problem.outputs, c->outputs);
-    double boxes = dnl_box_count(&c->patch, &g->source) / (double)(c->patch.planes * groups);
+    double boxes = dnl_box_count(&c->patch, &g->source) /
+                   (double)(c->patch.planes * dnl_div_up(g->source.groups, c->patch.groups));
     for (g->splits = 1; blocks * groups * g->splits < TASKS && (double)g->splits < boxes;
          g->splits *= 2) {
         double work_to_overhead =
@@ -18485,6 +18523,7 @@ DNL_COLD static void dnl_add_gradient_stages(dnl_setup *s, dnl_gradient *g)
     dnl_convolver *c = &g->base;
     dnl_share_gradient(g);
     g->tasks_a_split = dnl_tasks_a_split(g);
+    g->offsets = dnl_list_terms(s, &g->terms, false, 0);
     g->sums_slot = dnl_add_intermediate(s, g->splits * g->split_bytes, false);
     if (!g->diff_in_place)
         dnl_build_diff_movers(s, g);
@@ -18522,6 +18561,8 @@ DNL_COLD static void dnl_report_gradient(dnl_info *info, const dnl_gradient *g)
 /* The gradient of a depthwise convolution's weights. As in its forward pass the kernel is a lane
  * program, with channels in the lanes. It takes a piece of a row at a time, and keeps the sums of
  * as many taps in registers as will fit.
+ *
+ * Groups of a few channels are taken likewise, one input and one output at a time.
  *
  * A channels-last src is read in place. The pieces at the ends of a row then have kernels of their
  * own, and each row of taps has a slot, which may point at a row of zeros instead. */
@@ -18573,17 +18614,17 @@ static void dnl_add_depthwise_box(const dnl_gradient *g, const dnl_gradient_bloc
     dnl_call call;
     call.rows = 1;
     for (int64_t tap = 0; block->first && tap <= taps; tap++)
-        memset(block->sums + tap * g->step_bytes, 0, (size_t)(4 * patch->channels));
+        memset(block->sums + tap * g->term_bytes, 0, (size_t)(4 * patch->channels));
     for (int64_t tap = 0; tap < taps; tap += d->taps_a_call) {
         int64_t offsets[DNL_MAX_ROW_TAPS], tops[DNL_MAX_ROW_TAPS];
         for (int i = 0; i < slots; i++) {
             int64_t first = tap + (int64_t)i * d->taps_a_row;
-            offsets[i] = dnl_patch_offset(&g->terms, first) - pad * y->src_stride;
+            offsets[i] = dnl_term_offset(g, first) - pad * y->src_stride;
             tops[i] = first / x->taps % y->taps * y->dilation - pad;
         }
-        call.slot[DNL_SLOT_DST] = block->sums + tap * g->step_bytes;
+        call.slot[DNL_SLOT_DST] = block->sums + tap * g->term_bytes;
         call.slot[DNL_SLOT_PARTIAL] = tap == 0 ? block->sums + g->bias_offset : unwanted;
-        for (int64_t row = 0; row < block->box.rows; row++) {
+        for (int64_t plane = 0, row = 0; plane < block->box.planes;) {
             unsigned blank = 0;
             for (int i = 0; i < slots; i++) {
                 int64_t at = tops[i] + (block->box.y + row) * y->stride;
@@ -18591,10 +18632,13 @@ static void dnl_add_depthwise_box(const dnl_gradient *g, const dnl_gradient_bloc
                 blank |= (unsigned)outside << i;
                 call.slot[DNL_SLOT_FREE + i] =
                     (char *)(outside ? d->zeros
-                                     : block->patch + (offsets[i] + row * patch->output[DNL_Y]));
+                                     : block->patch + (offsets[i] + plane * patch->plane +
+                                                       row * patch->output[DNL_Y]));
             }
-            call.slot[DNL_SLOT_B] = (char *)block->diff + row * g->diff_row;
+            call.slot[DNL_SLOT_B] = (char *)block->diff + plane * g->diff_plane + row * g->diff_row;
             dnl_add_pieces(d, &block->box, slots, blank, &call);
+            row = row + 1 < block->box.rows ? row + 1 : 0;
+            plane += row == 0;
         }
     }
 }
@@ -18607,35 +18651,41 @@ static inline double dnl_piece_span(const dnl_depthwise_gradient *d)
            (double)(4 * d->base.base.patch.channels);
 }
 
-/* Only the pieces at the ends of a row may meet padding, and the row of zeros must be short. */
+/* Only the pieces at the ends of a row may meet padding, the row of zeros must be short, and no row
+ * may lie so far outside the image that its offset overflows. */
 DNL_COLD static bool dnl_gradient_reads_in_place(const dnl_cpu *cpu,
                                                  const dnl_depthwise_gradient *d)
 {
-    const dnl_conv_problem *p = &d->base.base.problem;
-    const dnl_axis *x = &p->axis[DNL_X];
+    const dnl_conv_problem *p = &d->base.source;
+    const dnl_axis *y = &p->axis[DNL_Y], *x = &p->axis[DNL_X];
     int64_t inner = x->out - d->last_piece;
     return p->src_channel == dnl_type_size(p->src_type) && !dnl_is_fp8(p->src_type) &&
-           !p->dynamic_width && d->taps_a_row == x->taps && x->src_stride > 0 &&
+           !p->dynamic_width && d->taps_a_row == x->taps && x->src_stride > 0 && x->in > 0 &&
+           dnl_patch_extent(y, false, y->out) <= 4 * y->in &&
            dnl_meets_no_padding(&p->axis[DNL_Z]) &&
            (inner == 0 || (x->pad <= d->piece * x->stride &&
                            dnl_patch_extent(x, false, inner) - x->pad <= x->in)) &&
            dnl_piece_span(d) <= (double)cpu->l2_bytes / 2;
 }
 
-DNL_COLD static void dnl_plan_depthwise_gradient(const dnl_setup *s, const dnl_conv_problem *p,
+DNL_COLD static void dnl_plan_depthwise_gradient(const dnl_setup *s, const dnl_conv_problem *whole,
                                                  dnl_depthwise_gradient *d)
 {
-    enum { WIDEST_PIECE = 32, LARGE_PLANE = 128 };
-    const double transposition = 5.5;
+    enum { WIDEST_PIECE = 32, LARGE_PLANE = 128, TALLEST = 32 };
+
     dnl_gradient *g = &d->base;
     dnl_convolver *c = &g->base;
     dnl_conv_patch *patch = &c->patch;
+    DNL_CLEAR(*d);
+    dnl_start_gradient(g, whole);
+    g->source.inputs = g->inputs = 1;
+    g->source.src_channel *= whole->inputs;
+    const dnl_conv_problem *p = &g->source;
     const dnl_axis *x = &p->axis[DNL_X];
     int64_t lanes = s->backend->lanes, taps = dnl_conv_taps(p), row = x->taps;
-    DNL_CLEAR(*d);
-    dnl_start_gradient(g, p);
     c->name = "depthwise";
-    g->blocks_a_task = c->outputs = c->tile.mr = 1;
+    g->blocks_a_task = p->outputs;
+    c->outputs = c->tile.mr = 1;
     c->tile.nr = (int)lanes;
     g->add_box = dnl_add_depthwise_box;
     patch->type = DNL_F32;
@@ -18662,23 +18712,35 @@ DNL_COLD static void dnl_plan_depthwise_gradient(const dnl_setup *s, const dnl_c
     d->last_piece = p->dynamic_width ? 1 : (x->out - 1) % d->piece + 1;
     patch->width = dnl_min(dnl_round_up(patch->width, d->piece), x->out);
     dnl_lay_out_patch(patch, p, 1);
-    if (dnl_gradient_reads_in_place(s->backend->cpu, d)) {
+    bool in_place = dnl_gradient_reads_in_place(s->backend->cpu, d);
+    if (in_place) {
+        patch->rows = dnl_even_block(p->axis[DNL_Y].out, TALLEST, 1);
+        dnl_stack_planes(s->backend->cpu, p, patch);
         dnl_read_src_in_place(g);
-        patch->rows = dnl_even_block(p->axis[DNL_Y].out, 32, 1);
     }
-    g->terms = dnl_order_terms(patch, p, p->inputs);
+    g->terms = dnl_order_terms(patch, p, 1);
     dnl_separate_taps(g);
-    double vector = (double)(taps + 6) + (channels_last ? 0 : 2 * transposition);
-    c->cycles = dnl_box_count(patch, p) * (double)(patch->rows * patch->width * patch->channels) /
-                (double)lanes * vector;
-
-    g->diff_in_place =
-        p->channel.stride[DNL_SLOT_DST] == dnl_type_size(p->dst_type) && !dnl_is_fp8(p->dst_type);
+    g->diff_in_place = p->channel.stride[DNL_SLOT_DST] == dnl_type_size(p->dst_type) &&
+                       p->outputs == 1 && !dnl_is_fp8(p->dst_type);
     dnl_lay_out_gradient(
         s, g, dnl_round_up(p->groups, patch->groups) + patch->channels - patch->groups, 1);
-    g->step_bytes = g->term_bytes;
-    g->group_bytes = 4;
     c->scratch_bytes += 4 * patch->channels;
+
+    /* The sums are [input][output][tap, and one more for the bias][group]. */
+    g->term_bytes = g->split_bytes - g->bias_offset;
+    g->bias_offset = taps * g->term_bytes;
+    g->output_bytes = g->bias_offset + g->term_bytes;
+    g->step_bytes = p->outputs * g->output_bytes;
+    g->split_bytes = whole->inputs * g->step_bytes;
+    g->group_bytes = 4;
+    g->cycles_a_split *= (double)(whole->inputs * p->outputs);
+
+    double box = (double)(patch->rows * patch->width * patch->channels) / (double)lanes;
+    const double tap = 0.7, pixel = 6; /* cycles for each vector */
+    double output = box * (tap * (double)taps + pixel) + dnl_diff_cycles(s->backend, g);
+    c->cycles =
+        dnl_box_count(patch, p) * (double)whole->inputs *
+        ((double)p->outputs * output + (in_place ? 0 : dnl_patch_cycles(s->backend, patch, p)));
 }
 
 /* Goes through the inputs of the pixels from `start` on, from left to right. Neighbouring pixels
@@ -18693,7 +18755,7 @@ DNL_COLD static void dnl_write_gradient_piece(dnl_program *p, const dnl_depthwis
     bool shares = patch->tap[DNL_X] == patch->element[DNL_X] && !patch->folded[DNL_X];
     int64_t stride = shares ? dnl_min(axis->stride, row) : row,
             pad = g->src_in_place ? axis->pad : 0;
-    dnl_series weights = {DNL_SLOT_DST, 0, g->step_bytes}, bias = {DNL_SLOT_PARTIAL, 0, 0};
+    dnl_series weights = {DNL_SLOT_DST, 0, g->term_bytes}, bias = {DNL_SLOT_PARTIAL, 0, 0};
     dnl_value sums[DNL_MAX_ROW_TAPS], diffs[DNL_MAX_ROW_TAPS], total = dnl_load_item(p, bias, 0);
     for (int tap = 0; tap < taps; tap++)
         sums[tap] = dnl_load_item(p, weights, tap);
@@ -19912,12 +19974,16 @@ DNL_COLD static const dnl_convolver *dnl_choose_gradient(const dnl_setup *s,
                                                          const dnl_conv_problem *p, bool direct,
                                                          dnl_gradient_candidates *c)
 {
-    if (dnl_is_depthwise(p)) {
+    enum { FEW_PAIRS = 32 }; /* of an input and an output, in a group */
+    const dnl_convolver *depthwise = &c->depthwise.base.base, *winograd = &c->winograd.base.base;
+    bool thin = p->groups > 1 && p->inputs > 0 && p->inputs * p->outputs <= FEW_PAIRS;
+    if (thin)
         dnl_plan_depthwise_gradient(s, p, &c->depthwise);
-        return &c->depthwise.base.base;
-    }
-    const dnl_convolver *winograd = &c->winograd.base.base;
+    if (dnl_is_depthwise(p))
+        return depthwise;
     dnl_plan_direct_gradient(s, p, &c->direct, &c->other);
+    if (thin && depthwise->cycles < c->direct.base.cycles)
+        return depthwise;
     direct = direct || !dnl_plan_winograd_gradient(s, p, &c->winograd) ||
              winograd->cycles > c->direct.base.cycles;
     return direct ? &c->direct.base : winograd;

@@ -260,6 +260,18 @@ static inline void lopsided_geometry(recipe *r)
     finish_geometry(r, 12);
 }
 
+/* Many groups of a few channels, which the weights' gradient may put in the lanes. */
+static inline void thin_group_geometry(recipe *r)
+{
+    draw_windows(r);
+    r->m = random_int(1, 9);
+    r->conv.groups = one_in(4) ? random_int(100, 200) : random_int(2, 40);
+    r->n = random_int(1, 4);
+    r->k = random_int(1, 4);
+    r->large = true;
+    finish_geometry(r, 6);
+}
+
 /* Each layer stretches the sizes that one kind of blocking cuts, up to these. */
 static inline void large_geometry(recipe *r)
 {
@@ -322,6 +334,7 @@ static const family conv_families[] = {
     {"conv/weights_3x3",       CONV, DNL_BACKWARD_WEIGHTS, f32_types,      winograd_geometry,   20, WINOGRAD_LIVE},
     {"conv/weights_small",     CONV, DNL_BACKWARD_WEIGHTS, training_types, small_image_geometry, 15, 0},
     {"conv/weights_lopsided",  CONV, DNL_BACKWARD_WEIGHTS, training_types, lopsided_geometry,   20, 0},
+    {"conv/weights_groups",    CONV, DNL_BACKWARD_WEIGHTS, training_types, thin_group_geometry, 20, 0},
     {"conv/weights_large",     CONV, DNL_BACKWARD_WEIGHTS, training_types, large_geometry,       5, TASKS},
 };
 /* clang-format on */

@@ -32,7 +32,8 @@ typedef struct dnl_gradient_block {
 typedef struct dnl_gradient dnl_gradient;
 struct dnl_gradient {
     dnl_convolver base;
-    /* What the patch is filled from. Each input is a group, if a patch has only a block of them. */
+    /* What the patch is filled from, starting at a block's first input. If it has only some inputs
+     * of a single group, each passes for a group. */
     dnl_conv_problem source;
     dnl_terms terms;
     void (*add_box)(const dnl_gradient *self, const dnl_gradient_block *block);
@@ -48,11 +49,17 @@ struct dnl_gradient {
     bool diff_in_place; /* or else a box of it starts a worker's scratch */
     int64_t diff_channel, diff_pixel, diff_row, diff_plane;
     dnl_mover diff_movers[2];    /* [the second of a pair] */
+    const dnl_pair *offsets;     /* of the terms in the patch, as `a` */
     const dnl_pair *lines[2];    /* [for the bias]: the offsets of a box's rows */
     dnl_kernel kernels[2][2][2]; /* [for the bias][the image's last columns][the last outputs] */
 };
 
 /* ---- Running --------------------------------------------------------------------------------- */
+
+static inline int64_t dnl_term_offset(const dnl_gradient *g, int64_t term)
+{
+    return (int64_t)(intptr_t)g->offsets[term].a;
+}
 
 /* Points the block at its box of diff_dst. */
 static void dnl_stage_diff(const dnl_gradient *g, const char *diff, dnl_gradient_block *block)
@@ -85,9 +92,8 @@ static void dnl_stage_src(const dnl_gradient *g, const dnl_patch_job *job, int64
     const dnl_conv_patch *patch = &g->base.patch;
     dnl_box box = dnl_staged_part(&g->base, block->box);
     char *to = scratch + DNL_CACHE_LINE;
-    if (g->inputs < g->base.problem.inputs) {
-        box.group = block->input;
-        box.groups = dnl_min(g->inputs, g->source.groups - box.group);
+    if (g->source.groups > g->base.problem.groups) {
+        box.groups = dnl_min(g->inputs, g->source.groups - block->input);
         if (block->first && box.groups < g->inputs) /* nobody reads the sums of the rest */
             memset(to, 0, (size_t)patch->bytes);
     }
@@ -101,9 +107,9 @@ static void dnl_stage_src(const dnl_gradient *g, const dnl_patch_job *job, int64
         dnl_fill_patch(job, &box, number, (dnl_held_patch *)(void *)scratch, to);
 }
 
-/* Adds a box to the sums of the terms from `term` on. After the last comes the bias. With a dynamic
- * width there is one row, and each of its pixels is a term of the kernel's. */
-static void dnl_add_terms(const dnl_gradient *g, const dnl_gradient_block *block, int64_t term,
+/* Adds a box to the sums of the terms, starting with `from`. After the last comes the bias. With a
+ * dynamic width there is one row, and each of its pixels is a term of the kernel's. */
+static void dnl_add_terms(const dnl_gradient *g, const dnl_gradient_block *block, int64_t from,
                           bool first)
 {
     static const uint32_t ones[] = {0x3F800000, 0x3F803F80}; /* one f32, and two bf16 */
@@ -116,20 +122,19 @@ static void dnl_add_terms(const dnl_gradient *g, const dnl_gradient_block *block
     call.ahead = ahead;
     call.count = dynamic ? box->width : box->rows * (c->patch.paired ? 1 : box->planes);
     call.partials = !first;
-    for (; term < g->terms.count + (g->has_bias && block->input == 0); term++) {
-        bool is_bias = term == g->terms.count;
-        const char *pixels =
-            block->patch + (is_bias ? 0 : dnl_patch_offset(&g->terms, term * g->terms.k));
-        call.rows = g->swapped ? block->outputs : is_bias ? 1 : g->terms.k;
-        call.pairs = g->lines[is_bias];
-        for (int64_t group = 0; group < box->groups; group++) {
+    int64_t end = g->terms.count + (g->has_bias && block->input == 0);
+    for (int64_t group = 0; group < box->groups; group++) {
+        const char *pixels = block->patch + group * c->problem.inputs * c->patch.channel;
+        call.slot[diff] = (char *)block->diff + group * c->problem.outputs * g->diff_channel;
+        for (int64_t term = from; term < end; term++) {
+            bool is_bias = term == g->terms.count;
             if (c->far_images && !is_bias)
-                dnl_list_rows_ahead(block->ahead, term * box->groups + group,
+                dnl_list_rows_ahead(block->ahead, group * g->terms.count + term,
                                     g->terms.count * box->groups, ahead, DNL_COUNT(ahead));
-            call.slot[src] = is_bias
-                                 ? (char *)&ones[c->patch.paired]
-                                 : (char *)pixels + group * c->problem.inputs * c->patch.channel;
-            call.slot[diff] = (char *)block->diff + group * c->problem.outputs * g->diff_channel;
+            call.rows = g->swapped ? block->outputs : is_bias ? 1 : g->terms.k;
+            call.pairs = g->lines[is_bias];
+            call.slot[src] = is_bias ? (char *)&ones[c->patch.paired]
+                                     : (char *)pixels + dnl_term_offset(g, term);
             call.slot[DNL_SLOT_PARTIAL] = block->sums + group * g->group_bytes +
                                           (is_bias ? g->bias_offset : term * g->term_bytes);
             dnl_call_kernel(&g->kernels[is_bias][last_cols][block->outputs < c->outputs], &call);
@@ -169,6 +174,12 @@ static void dnl_look_at_next_box(const dnl_conv_job *job, int64_t number, bool w
     block->ahead[0] = diff;
     if (with_src)
         block->ahead[1] = dnl_source_rows(job, number);
+    for (dnl_image_rows *rows = block->ahead; rows < block->ahead + 2; rows++) {
+        if (rows->count > 1 && rows->first.rows == 1 && rows->first.row_bytes == rows->stride) {
+            rows->first.row_bytes *= rows->count; /* one region is quicker to list */
+            rows->count = 1;
+        }
+    }
 }
 
 static void dnl_gradient_task(void *context, int64_t task, int worker)
@@ -188,13 +199,17 @@ static void dnl_gradient_task(void *context, int64_t task, int worker)
     char *scratch = job->scratch + worker * dnl_conv_worker_bytes(c);
     char *sums = job->prepared + split * g->split_bytes +
                  groups * c->patch.groups * g->group_bytes + block.input * g->step_bytes;
+    dnl_patch_job patches = job->patches;
+    patches.problem = &g->source;
+    if (patches.src) /* an empty tensor may have no address */
+        patches.src += block.input * c->problem.src_channel;
     block.scratch = scratch + DNL_CACHE_LINE + dnl_round_up(c->patch.bytes, DNL_CACHE_LINE);
     for (int64_t box = first; box < end; box++) {
         int64_t number = box * job->group_blocks + groups;
         block.box = dnl_locate_box(job, number);
         block.first = box == first;
         block.last = box + 1 == end;
-        dnl_stage_src(g, &job->patches, number, scratch, &block);
+        dnl_stage_src(g, &patches, number, scratch, &block);
         for (block.output = first_output; block.output < end_output; block.output += c->outputs) {
             block.outputs = dnl_min(c->outputs, all - block.output);
             block.new_patch = block.output == first_output;
@@ -215,7 +230,7 @@ static void dnl_run_gradient(const void *plan, const dnl_frame *frame)
     const dnl_convolver *c = &g->base;
     dnl_conv_job job;
     dnl_start_conv_job(&job, c, frame);
-    job.patches.problem = &g->source;
+
     job.prepared = frame->call.slot[g->sums_slot];
     if (job.tasks < g->splits * job.output_blocks * job.group_blocks) /* some split has no box */
         memset(job.prepared, 0, (size_t)(g->splits * g->split_bytes));

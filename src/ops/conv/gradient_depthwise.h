@@ -2,6 +2,8 @@
  * program, with channels in the lanes. It takes a piece of a row at a time, and keeps the sums of
  * as many taps in registers as will fit.
  *
+ * Groups of a few channels are taken likewise, one input and one output at a time.
+ *
  * A channels-last src is read in place. The pieces at the ends of a row then have kernels of their
  * own, and each row of taps has a slot, which may point at a row of zeros instead. */
 #ifndef DNL_OPS_CONV_GRADIENT_DEPTHWISE_H
@@ -55,17 +57,17 @@ static void dnl_add_depthwise_box(const dnl_gradient *g, const dnl_gradient_bloc
     dnl_call call;
     call.rows = 1;
     for (int64_t tap = 0; block->first && tap <= taps; tap++)
-        memset(block->sums + tap * g->step_bytes, 0, (size_t)(4 * patch->channels));
+        memset(block->sums + tap * g->term_bytes, 0, (size_t)(4 * patch->channels));
     for (int64_t tap = 0; tap < taps; tap += d->taps_a_call) {
         int64_t offsets[DNL_MAX_ROW_TAPS], tops[DNL_MAX_ROW_TAPS];
         for (int i = 0; i < slots; i++) {
             int64_t first = tap + (int64_t)i * d->taps_a_row;
-            offsets[i] = dnl_patch_offset(&g->terms, first) - pad * y->src_stride;
+            offsets[i] = dnl_term_offset(g, first) - pad * y->src_stride;
             tops[i] = first / x->taps % y->taps * y->dilation - pad;
         }
-        call.slot[DNL_SLOT_DST] = block->sums + tap * g->step_bytes;
+        call.slot[DNL_SLOT_DST] = block->sums + tap * g->term_bytes;
         call.slot[DNL_SLOT_PARTIAL] = tap == 0 ? block->sums + g->bias_offset : unwanted;
-        for (int64_t row = 0; row < block->box.rows; row++) {
+        for (int64_t plane = 0, row = 0; plane < block->box.planes;) {
             unsigned blank = 0;
             for (int i = 0; i < slots; i++) {
                 int64_t at = tops[i] + (block->box.y + row) * y->stride;
@@ -73,10 +75,13 @@ static void dnl_add_depthwise_box(const dnl_gradient *g, const dnl_gradient_bloc
                 blank |= (unsigned)outside << i;
                 call.slot[DNL_SLOT_FREE + i] =
                     (char *)(outside ? d->zeros
-                                     : block->patch + (offsets[i] + row * patch->output[DNL_Y]));
+                                     : block->patch + (offsets[i] + plane * patch->plane +
+                                                       row * patch->output[DNL_Y]));
             }
-            call.slot[DNL_SLOT_B] = (char *)block->diff + row * g->diff_row;
+            call.slot[DNL_SLOT_B] = (char *)block->diff + plane * g->diff_plane + row * g->diff_row;
             dnl_add_pieces(d, &block->box, slots, blank, &call);
+            row = row + 1 < block->box.rows ? row + 1 : 0;
+            plane += row == 0;
         }
     }
 }
@@ -89,35 +94,41 @@ static inline double dnl_piece_span(const dnl_depthwise_gradient *d)
            (double)(4 * d->base.base.patch.channels);
 }
 
-/* Only the pieces at the ends of a row may meet padding, and the row of zeros must be short. */
+/* Only the pieces at the ends of a row may meet padding, the row of zeros must be short, and no row
+ * may lie so far outside the image that its offset overflows. */
 DNL_COLD static bool dnl_gradient_reads_in_place(const dnl_cpu *cpu,
                                                  const dnl_depthwise_gradient *d)
 {
-    const dnl_conv_problem *p = &d->base.base.problem;
-    const dnl_axis *x = &p->axis[DNL_X];
+    const dnl_conv_problem *p = &d->base.source;
+    const dnl_axis *y = &p->axis[DNL_Y], *x = &p->axis[DNL_X];
     int64_t inner = x->out - d->last_piece;
     return p->src_channel == dnl_type_size(p->src_type) && !dnl_is_fp8(p->src_type) &&
-           !p->dynamic_width && d->taps_a_row == x->taps && x->src_stride > 0 &&
+           !p->dynamic_width && d->taps_a_row == x->taps && x->src_stride > 0 && x->in > 0 &&
+           dnl_patch_extent(y, false, y->out) <= 4 * y->in &&
            dnl_meets_no_padding(&p->axis[DNL_Z]) &&
            (inner == 0 || (x->pad <= d->piece * x->stride &&
                            dnl_patch_extent(x, false, inner) - x->pad <= x->in)) &&
            dnl_piece_span(d) <= (double)cpu->l2_bytes / 2;
 }
 
-DNL_COLD static void dnl_plan_depthwise_gradient(const dnl_setup *s, const dnl_conv_problem *p,
+DNL_COLD static void dnl_plan_depthwise_gradient(const dnl_setup *s, const dnl_conv_problem *whole,
                                                  dnl_depthwise_gradient *d)
 {
-    enum { WIDEST_PIECE = 32, LARGE_PLANE = 128 };
-    const double transposition = 5.5;
+    enum { WIDEST_PIECE = 32, LARGE_PLANE = 128, TALLEST = 32 };
+
     dnl_gradient *g = &d->base;
     dnl_convolver *c = &g->base;
     dnl_conv_patch *patch = &c->patch;
+    DNL_CLEAR(*d);
+    dnl_start_gradient(g, whole);
+    g->source.inputs = g->inputs = 1;
+    g->source.src_channel *= whole->inputs;
+    const dnl_conv_problem *p = &g->source;
     const dnl_axis *x = &p->axis[DNL_X];
     int64_t lanes = s->backend->lanes, taps = dnl_conv_taps(p), row = x->taps;
-    DNL_CLEAR(*d);
-    dnl_start_gradient(g, p);
     c->name = "depthwise";
-    g->blocks_a_task = c->outputs = c->tile.mr = 1;
+    g->blocks_a_task = p->outputs;
+    c->outputs = c->tile.mr = 1;
     c->tile.nr = (int)lanes;
     g->add_box = dnl_add_depthwise_box;
     patch->type = DNL_F32;
@@ -144,23 +155,35 @@ DNL_COLD static void dnl_plan_depthwise_gradient(const dnl_setup *s, const dnl_c
     d->last_piece = p->dynamic_width ? 1 : (x->out - 1) % d->piece + 1;
     patch->width = dnl_min(dnl_round_up(patch->width, d->piece), x->out);
     dnl_lay_out_patch(patch, p, 1);
-    if (dnl_gradient_reads_in_place(s->backend->cpu, d)) {
+    bool in_place = dnl_gradient_reads_in_place(s->backend->cpu, d);
+    if (in_place) {
+        patch->rows = dnl_even_block(p->axis[DNL_Y].out, TALLEST, 1);
+        dnl_stack_planes(s->backend->cpu, p, patch);
         dnl_read_src_in_place(g);
-        patch->rows = dnl_even_block(p->axis[DNL_Y].out, 32, 1);
     }
-    g->terms = dnl_order_terms(patch, p, p->inputs);
+    g->terms = dnl_order_terms(patch, p, 1);
     dnl_separate_taps(g);
-    double vector = (double)(taps + 6) + (channels_last ? 0 : 2 * transposition);
-    c->cycles = dnl_box_count(patch, p) * (double)(patch->rows * patch->width * patch->channels) /
-                (double)lanes * vector;
-
-    g->diff_in_place =
-        p->channel.stride[DNL_SLOT_DST] == dnl_type_size(p->dst_type) && !dnl_is_fp8(p->dst_type);
+    g->diff_in_place = p->channel.stride[DNL_SLOT_DST] == dnl_type_size(p->dst_type) &&
+                       p->outputs == 1 && !dnl_is_fp8(p->dst_type);
     dnl_lay_out_gradient(
         s, g, dnl_round_up(p->groups, patch->groups) + patch->channels - patch->groups, 1);
-    g->step_bytes = g->term_bytes;
-    g->group_bytes = 4;
     c->scratch_bytes += 4 * patch->channels;
+
+    /* The sums are [input][output][tap, and one more for the bias][group]. */
+    g->term_bytes = g->split_bytes - g->bias_offset;
+    g->bias_offset = taps * g->term_bytes;
+    g->output_bytes = g->bias_offset + g->term_bytes;
+    g->step_bytes = p->outputs * g->output_bytes;
+    g->split_bytes = whole->inputs * g->step_bytes;
+    g->group_bytes = 4;
+    g->cycles_a_split *= (double)(whole->inputs * p->outputs);
+
+    double box = (double)(patch->rows * patch->width * patch->channels) / (double)lanes;
+    const double tap = 0.7, pixel = 6; /* cycles for each vector */
+    double output = box * (tap * (double)taps + pixel) + dnl_diff_cycles(s->backend, g);
+    c->cycles =
+        dnl_box_count(patch, p) * (double)whole->inputs *
+        ((double)p->outputs * output + (in_place ? 0 : dnl_patch_cycles(s->backend, patch, p)));
 }
 
 /* Goes through the inputs of the pixels from `start` on, from left to right. Neighbouring pixels
@@ -175,7 +198,7 @@ DNL_COLD static void dnl_write_gradient_piece(dnl_program *p, const dnl_depthwis
     bool shares = patch->tap[DNL_X] == patch->element[DNL_X] && !patch->folded[DNL_X];
     int64_t stride = shares ? dnl_min(axis->stride, row) : row,
             pad = g->src_in_place ? axis->pad : 0;
-    dnl_series weights = {DNL_SLOT_DST, 0, g->step_bytes}, bias = {DNL_SLOT_PARTIAL, 0, 0};
+    dnl_series weights = {DNL_SLOT_DST, 0, g->term_bytes}, bias = {DNL_SLOT_PARTIAL, 0, 0};
     dnl_value sums[DNL_MAX_ROW_TAPS], diffs[DNL_MAX_ROW_TAPS], total = dnl_load_item(p, bias, 0);
     for (int tap = 0; tap < taps; tap++)
         sums[tap] = dnl_load_item(p, weights, tap);

@@ -7,7 +7,7 @@
 
 /* ---- Planning -------------------------------------------------------------------------------- */
 
-enum { DNL_GRADIENT_WIDTH = 128 }; /* of a box */
+enum { DNL_GRADIENT_WIDTH = 128, DNL_GRADIENT_PIXELS = 256 }; /* of a box */
 
 DNL_COLD static void dnl_start_gradient(dnl_gradient *g, const dnl_conv_problem *p)
 {
@@ -28,6 +28,19 @@ DNL_COLD static double dnl_bytes_a_pixel(const dnl_conv_problem *p)
 static inline bool dnl_meets_no_padding(const dnl_axis *axis)
 {
     return axis->pad == 0 && dnl_patch_extent(axis, false, axis->out) <= axis->in;
+}
+
+/* Small images share a box. The patch is laid out for one. */
+DNL_COLD static void dnl_stack_planes(const dnl_cpu *cpu, const dnl_conv_problem *p,
+                                      dnl_conv_patch *patch)
+{
+    int64_t rows = p->axis[DNL_Y].out, width = p->axis[DNL_X].out;
+    if (patch->paired || patch->rows < rows || patch->width < width || p->dynamic_width)
+        return;
+    patch->planes = dnl_even_block(
+        dnl_most_planes(p),
+        dnl_min(DNL_GRADIENT_PIXELS / (rows * width), cpu->l2_bytes / 4 / patch->bytes), 1);
+    dnl_lay_out_patch(patch, p, 1);
 }
 
 /* Gives the patch the strides of src itself. */
@@ -115,7 +128,10 @@ typedef enum dnl_src_way {
     /* One tap at a time, and many inputs by blocks, or else a patch could hold only a few pixels.
      */
     DNL_SRC_BY_TAPS,
-    DNL_SRC_FOLDING_X, /* with few inputs, that gives a tile more rows */
+    /* With few inputs, a tile gets more of them if the taps lie side by side: the patch has only
+     * one group, and perhaps folds. */
+    DNL_SRC_BY_GROUPS,
+    DNL_SRC_FOLDING_X,
     DNL_SRC_FOLDING_ALL,
     DNL_SRC_WAYS
 } dnl_src_way;
@@ -124,15 +140,16 @@ typedef enum dnl_src_way {
 DNL_COLD static bool dnl_size_gradient_box(const dnl_backend *backend, dnl_src_way way,
                                            dnl_gradient *g)
 {
-    enum { BLOCK = 128, FEW_INPUTS = 16, PIXELS = 2 * DNL_GRADIENT_WIDTH };
+    enum { BLOCK = 128, FEW_INPUTS = 16 };
     const dnl_conv_problem *p = &g->base.problem;
-    const dnl_axis *x = &p->axis[DNL_X], *y = &p->axis[DNL_Y];
+    const dnl_axis *y = &p->axis[DNL_Y];
     dnl_conv_patch *patch = &g->base.patch;
-    int64_t budget = backend->cpu->l2_bytes / 4;
-    patch->groups = dnl_groups_in_box(p, backend->lanes);
+
+    patch->groups = way >= DNL_SRC_BY_GROUPS ? 1 : dnl_groups_in_box(p, backend->lanes);
     patch->channels = patch->groups * p->inputs;
-    if (way == DNL_SRC_BY_TAPS && p->inputs < FEW_INPUTS)
+    if (p->inputs < FEW_INPUTS ? way == DNL_SRC_BY_TAPS : way >= DNL_SRC_BY_GROUPS)
         return false;
+
     if (way == DNL_SRC_BY_TAPS && p->groups == 1 && p->inputs > BLOCK) {
         patch->groups = patch->channels = g->inputs =
             dnl_even_block(p->inputs, BLOCK, backend->lanes);
@@ -140,24 +157,17 @@ DNL_COLD static bool dnl_size_gradient_box(const dnl_backend *backend, dnl_src_w
         g->source.inputs = 1;
     }
     dnl_size_patch(backend->cpu, p, DNL_GRADIENT_WIDTH, 1, patch);
-    if (way >= DNL_SRC_FOLDING_X) {
-        if (p->inputs >= FEW_INPUTS || p->groups > 1)
-            return false;
-        patch->folded[DNL_X] = true;
-        patch->folded[DNL_Y] |= way == DNL_SRC_FOLDING_ALL;
-    }
+    patch->folded[DNL_X] |= way >= DNL_SRC_FOLDING_X;
+    patch->folded[DNL_Y] |= way == DNL_SRC_FOLDING_ALL;
     /* A box of diff_dst is read for every tap, so it is kept small, but for a tall halo. */
-    int64_t rows = PIXELS * (patch->folded[DNL_Y] ? 1 : dnl_min(y->dilation, 4)) / patch->width;
+    int64_t rows =
+        DNL_GRADIENT_PIXELS * (patch->folded[DNL_Y] ? 1 : dnl_min(y->dilation, 4)) / patch->width;
     patch->rows =
         dnl_even_block(y->out, way == DNL_SRC_IN_PLACE ? rows : dnl_min(patch->rows, rows), 1);
     dnl_lay_out_patch(patch, p, 1);
-    if (way >= DNL_SRC_FOLDING_X && patch->bytes > budget)
+    if (way >= DNL_SRC_FOLDING_X && patch->bytes > backend->cpu->l2_bytes / 4)
         return false;
-    if (!patch->paired && patch->rows == y->out && patch->width == x->out && !p->dynamic_width) {
-        patch->planes = dnl_even_block(
-            dnl_most_planes(p), dnl_min(PIXELS / (y->out * x->out), budget / patch->bytes), 1);
-        dnl_lay_out_patch(patch, p, 1);
-    }
+    dnl_stack_planes(backend->cpu, p, patch);
     if (way == DNL_SRC_IN_PLACE) {
         for (int i = 0; i < DNL_AXES; i++)
             if (!dnl_meets_no_padding(&p->axis[i]))
@@ -195,8 +205,22 @@ DNL_COLD static void dnl_diff_row_dims(const dnl_gradient *g, dnl_dim *pixels, d
     const dnl_convolver *c = &g->base;
     const dnl_conv_problem *p = &c->problem;
     *pixels = dnl_copy_dim(c->patch.width, p->pixel[DNL_X].stride[DNL_SLOT_DST], g->diff_pixel);
-    *channels = dnl_copy_dim(dnl_min(c->patch.groups, p->groups) * c->outputs,
-                             p->channel.stride[DNL_SLOT_DST], 4);
+    int64_t groups = dnl_min(c->patch.groups, p->groups);
+    /* Of several groups it has all the outputs, or one each. */
+    *channels = dnl_copy_dim(
+        groups * c->outputs,
+        p->channel.stride[DNL_SLOT_DST] * (groups > 1 ? p->outputs / c->outputs : 1), 4);
+}
+
+/* What staging one plane of a block of diff_dst costs. */
+DNL_COLD static double dnl_diff_cycles(const dnl_backend *backend, const dnl_gradient *g)
+{
+    dnl_dim pixels, channels;
+    dnl_diff_row_dims(g, &pixels, &channels);
+    return g->diff_in_place ? 0
+                            : (double)g->base.patch.rows *
+                                  dnl_row_cycles(backend, &pixels, &channels,
+                                                 dnl_type_size(g->base.problem.dst_type), 4);
 }
 
 DNL_COLD static double dnl_direct_gradient_cycles(const dnl_backend *backend, const dnl_gradient *g)
@@ -222,11 +246,7 @@ DNL_COLD static double dnl_direct_gradient_cycles(const dnl_backend *backend, co
         (double)groups *
         ((double)g->terms.count * term + dnl_gradient_tile(backend, g, 1, p->outputs).cycles) /
         (double)patch->planes;
-    dnl_dim pixels, channels;
-    dnl_diff_row_dims(g, &pixels, &channels);
-    if (!g->diff_in_place)
-        plane += (double)(blocks * patch->rows) *
-                 dnl_row_cycles(backend, &pixels, &channels, dnl_type_size(p->dst_type), 4);
+    plane += (double)blocks * dnl_diff_cycles(backend, g);
     if (!g->src_in_place)
         plane += (double)dnl_div_up(blocks, g->blocks_a_task) *
                  dnl_patch_cycles(backend, patch, &g->source);
@@ -274,6 +294,7 @@ DNL_COLD static bool dnl_plan_gradient_way(const dnl_setup *s, const dnl_conv_pr
     int64_t pixel = p->pixel[DNL_X].stride[DNL_SLOT_DST];
     g->diff_in_place =
         p->dst_type == DNL_F32 && !patch->paired &&
+
         (swapped || (p->channel.stride[DNL_SLOT_DST] == 4 &&
                      steps <= (dnl_abs(pixel) <= COMPACT_PIXEL ? OFTEN : OFTEN / 8)));
     dnl_lay_out_gradient(s, g, p->outputs, p->groups);
@@ -293,7 +314,7 @@ DNL_COLD static void dnl_plan_direct_gradient(const dnl_setup *s, const dnl_conv
 
     dnl_convolver *c = &g->base;
     c->far_images = c->patch.planes == 1 && dnl_input_blocks(g) == 1 && p->inputs > 0 &&
-                    dnl_image_bytes(s, p) > (double)s->backend->cpu->l2_bytes;
+                    dnl_image_bytes(s, p) > 2 * (double)s->backend->cpu->l2_bytes;
 }
 
 /* ---- Building -------------------------------------------------------------------------------- */
@@ -367,8 +388,9 @@ DNL_COLD static void dnl_build_diff_movers(dnl_setup *s, dnl_gradient *g)
     dnl_row_dim pixels, channels;
     dnl_diff_row_dims(g, &pixels.dim, &channels.dim);
     pixels.widths = dnl_block_widths(p->axis[DNL_X].out, c->patch.width, p->dynamic_width);
-    channels.widths = dnl_block_widths((c->patch.groups > 1 ? p->groups : 1) * p->outputs,
-                                       channels.dim.size, false);
+    channels.widths = dnl_block_widths(
+        dnl_min(c->patch.groups, p->groups) > 1 ? p->groups * c->outputs : p->outputs,
+        channels.dim.size, false);
     dnl_build_patch_movers(s, &c->patch, p->dst_type, &pixels, &channels, g->diff_movers);
 }
 
@@ -389,9 +411,10 @@ DNL_COLD static void dnl_share_gradient(dnl_gradient *g)
     const double shortest_split = 30000;
     const dnl_convolver *c = &g->base;
 
-    int64_t groups = dnl_div_up(g->source.groups, c->patch.groups);
+    int64_t groups = dnl_div_up(c->problem.groups, c->patch.groups) * dnl_input_blocks(g);
     int64_t blocks = dnl_div_up(c->problem.outputs, c->outputs);
-    double boxes = dnl_box_count(&c->patch, &g->source) / (double)(c->patch.planes * groups);
+    double boxes = dnl_box_count(&c->patch, &g->source) /
+                   (double)(c->patch.planes * dnl_div_up(g->source.groups, c->patch.groups));
     for (g->splits = 1; blocks * groups * g->splits < TASKS && (double)g->splits < boxes;
          g->splits *= 2) {
         double work_to_overhead =
@@ -412,6 +435,7 @@ DNL_COLD static void dnl_add_gradient_stages(dnl_setup *s, dnl_gradient *g)
     dnl_convolver *c = &g->base;
     dnl_share_gradient(g);
     g->tasks_a_split = dnl_tasks_a_split(g);
+    g->offsets = dnl_list_terms(s, &g->terms, false, 0);
     g->sums_slot = dnl_add_intermediate(s, g->splits * g->split_bytes, false);
     if (!g->diff_in_place)
         dnl_build_diff_movers(s, g);

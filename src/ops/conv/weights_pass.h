@@ -19,12 +19,16 @@ DNL_COLD static const dnl_convolver *dnl_choose_gradient(const dnl_setup *s,
                                                          const dnl_conv_problem *p, bool direct,
                                                          dnl_gradient_candidates *c)
 {
-    if (dnl_is_depthwise(p)) {
+    enum { FEW_PAIRS = 32 }; /* of an input and an output, in a group */
+    const dnl_convolver *depthwise = &c->depthwise.base.base, *winograd = &c->winograd.base.base;
+    bool thin = p->groups > 1 && p->inputs > 0 && p->inputs * p->outputs <= FEW_PAIRS;
+    if (thin)
         dnl_plan_depthwise_gradient(s, p, &c->depthwise);
-        return &c->depthwise.base.base;
-    }
-    const dnl_convolver *winograd = &c->winograd.base.base;
+    if (dnl_is_depthwise(p))
+        return depthwise;
     dnl_plan_direct_gradient(s, p, &c->direct, &c->other);
+    if (thin && depthwise->cycles < c->direct.base.cycles)
+        return depthwise;
     direct = direct || !dnl_plan_winograd_gradient(s, p, &c->winograd) ||
              winograd->cycles > c->direct.base.cycles;
     return direct ? &c->direct.base : winograd;
