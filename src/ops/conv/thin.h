@@ -79,7 +79,9 @@ DNL_COLD static bool dnl_plan_thin(const dnl_setup *s, const dnl_conv_problem *p
     patch->planar = true;
     patch->groups = dnl_groups_in_box(p, lanes / 2);
     patch->channels = patch->groups * p->inputs;
-    dnl_size_patch(s->backend->cpu, p, WIDEST, 4 * (int64_t)lanes, patch);
+    /* A run may be far shorter than its maximum, but clears a whole patch. */
+    dnl_size_patch(s->backend->cpu, p, p->dynamic_width ? WIDEST / 4 : WIDEST, 4 * (int64_t)lanes,
+                   patch);
     t->terms = dnl_order_terms(patch, p, p->inputs);
 
     /* It is asked about one row of the kernel, since that much of B is used from L1. */
