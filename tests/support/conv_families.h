@@ -304,7 +304,7 @@ static inline void large_geometry(recipe *r)
 
 /* clang-format off */
 static const family conv_families[] = {
-    {"conv/forward",           CONV, DNL_FORWARD,          f32_types,      any_geometry,       150, 0},
+    {"conv/forward",           CONV, DNL_FORWARD,          f32_types,      any_geometry,       150, IN_PARTS},
     {"conv/forward_types",     CONV, DNL_FORWARD,          any_types,      any_geometry,        66, 0},
     {"conv/forward_int8",      CONV, DNL_FORWARD,          int8_types,     any_geometry,        60, 0},
     {"conv/forward_depthwise", CONV, DNL_FORWARD,          common_types,   depthwise_geometry,  60, 0},

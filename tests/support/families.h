@@ -183,6 +183,7 @@ enum {
     BY_WINOGRAD = WINOGRAD_CONSTANT | WINOGRAD_LIVE,
     BY_SCATTER = 1 << 11,
     TRIMMED = 1 << 12,
+    IN_PARTS = 1 << 13,
     EVERY_BLOCKING = M_BLOCKS | N_BLOCKS | K_BLOCKS | SPLITS | TASKS
 };
 
@@ -239,6 +240,7 @@ static inline unsigned plan_shows(const problem *p, const dnl_info *info)
     shown |= strcmp(name, "map") == 0 ? BY_MAP : 0;
     shown |= strcmp(name, "transpose") == 0 ? BY_TRANSPOSE : 0;
     shown |= strcmp(name, "scatter") == 0 ? BY_SCATTER : 0;
+    shown |= strstr(name, "in parts") ? IN_PARTS : 0;
     shown |= strstr(name, "trimmed") ? TRIMMED : 0;
     if (strncmp(name, "winograd", strlen("winograd")) == 0)
         shown |= p->tensor[WEIGHTS].constant ? WINOGRAD_CONSTANT : WINOGRAD_LIVE;

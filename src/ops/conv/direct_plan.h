@@ -51,7 +51,7 @@ DNL_COLD static void dnl_block_direct_weights(const dnl_cpu *cpu, dnl_direct *d)
 DNL_COLD static double dnl_direct_cycles(const dnl_setup *s, const dnl_direct *d,
                                          const dnl_product *product)
 {
-    const double call = 30, trip = 2, lower_tiles = 1.03;
+    const double call = 30, term = 3, trip = 2, lower_tiles = 1.03;
 
     const dnl_convolver *c = &d->base;
     const dnl_conv_problem *p = &c->problem;
@@ -63,7 +63,10 @@ DNL_COLD static double dnl_direct_cycles(const dnl_setup *s, const dnl_direct *d
     double scale = d->method == DNL_METHOD_TILES ? (double)dnl_conv_taps(p) * 0.5 + 0.5
                    : product->k                  ? depth / (double)product->k
                                                  : 1;
-    double multiplies = calls * (c->tile.cycles * scale + call);
+    double tiles =
+        (double)(dnl_div_up(product->m, c->tile.mr) * dnl_div_up(p->outputs, c->tile.nr));
+    double multiplies =
+        calls * (c->tile.cycles * scale + call + term * tiles * (double)d->terms.count);
     for (int i = 0; i < DNL_AXES; i++)
         multiplies *= patch->trimmed[i] ? dnl_share_kept(&p->axis[i]) : 1;
     if (d->terms_an_outer_tap)
@@ -110,11 +113,12 @@ DNL_COLD static void dnl_try_in_place(const dnl_cpu *cpu, dnl_convolver *c)
     dnl_conv_patch *patch = &c->patch;
     int64_t size = dnl_type_size(p->src_type);
     if (patch->type != p->src_type || p->src_channel != size || p->inputs == 0 ||
-        patch->channels != patch->groups * p->inputs || x->src_stride < patch->channels * size ||
-        x->stride > x->in || dnl_rows_in_l1(x->stride * x->src_stride) < c->tile.mr)
+        patch->channels != patch->groups * p->inputs || x->src_stride <= 0 || x->stride > x->in ||
+        dnl_rows_in_l1(x->stride * x->src_stride) < c->tile.mr)
         return;
     /* Only along a single long row can some boxes be copied and others not. */
-    bool long_row = (p->dynamic_width || x->out > 2 * patch->width) &&
+    bool long_row = x->src_stride >= patch->channels * size &&
+                    (p->dynamic_width || x->out > 2 * patch->width) &&
                     (double)dnl_patch_extent(x, false, patch->width) * (double)x->src_stride <
                         (double)cpu->l2_bytes / 4;
     for (int i = DNL_Z; i < DNL_X; i++)
@@ -181,9 +185,10 @@ DNL_COLD static bool dnl_plan_direct_by(const dnl_setup *s, const dnl_conv_probl
     return true;
 }
 
-/* `other` is room to work in. */
-DNL_COLD static void dnl_plan_direct(const dnl_setup *s, const dnl_conv_problem *p, dnl_direct *d,
-                                     dnl_direct *other)
+/* Replaces `d` with any cheaper plan, or fills it in if it has no cycles. `other` is room to work
+ * in. */
+DNL_COLD static void dnl_try_direct(const dnl_setup *s, const dnl_conv_problem *p, dnl_direct *d,
+                                    dnl_direct *other)
 {
     enum { SHORT_ROW = 40 };
     const double worth_trimming = 0.97;
@@ -191,14 +196,14 @@ DNL_COLD static void dnl_plan_direct(const dnl_setup *s, const dnl_conv_problem 
     int worthy = 0;
     for (int i = 0; i < DNL_AXES && !p->dynamic_width && p->inputs > 0; i++)
         worthy |= (dnl_share_kept(&p->axis[i]) < worth_trimming) << i;
-    dnl_plan_direct_by(s, p, DNL_METHOD_BROADCAST, false, 0, d);
+
     for (int trimmed = 0; trimmed <= worthy; trimmed++) {
-        for (int i = !trimmed; i < (trimmed ? 2 : 4) && !(trimmed & ~worthy); i++) {
+        for (int i = 0; i < (trimmed ? 2 : 4) && !(trimmed & ~worthy); i++) {
             bool seamless = i & 1;
             if ((short_rows || !seamless) &&
                 dnl_plan_direct_by(s, p, i & 2 ? DNL_METHOD_TILES : DNL_METHOD_BROADCAST, seamless,
                                    trimmed, other) &&
-                other->base.cycles < d->base.cycles)
+                (other->base.cycles < d->base.cycles || d->base.cycles == 0))
                 *d = *other;
         }
     }

@@ -25,12 +25,43 @@ typedef struct dnl_conv_candidates {
     dnl_scatter scatter, other_scatter;
 } dnl_conv_candidates;
 
+/* In a channels-first image, it is the taps along a row that lie side by side. If none meets
+ * padding, they can stand in for the inputs, which become taps along z. */
+DNL_COLD static bool dnl_exchange_inputs_and_taps(dnl_conv_problem *p)
+{
+    enum { FEWEST_TAPS = 3 };
+    dnl_axis *z = &p->axis[DNL_Z], *x = &p->axis[DNL_X];
+    if (x->taps < FEWEST_TAPS || x->dilation > 1 || x->src_stride != dnl_type_size(p->src_type) ||
+        x->pad != 0 || dnl_meets_padding(x, x->in, 0, x->out) || p->dynamic_width ||
+        p->groups > 1 || p->inputs == 0 || z->in * z->taps * z->out > 1 || z->pad != 0)
+        return false;
+    dnl_axis inputs = {p->inputs, 1, p->inputs, 1, 1, 0, p->src_channel, p->weights_input};
+    dnl_axis windows = {x->out,
+                        x->out,
+                        1,
+                        1,
+                        1,
+                        0,
+                        x->out > 1 ? x->stride * x->src_stride : x->taps * x->src_stride,
+                        0};
+    p->inputs = x->taps;
+    p->src_channel = x->src_stride;
+    p->weights_input = x->tap_stride;
+    *z = inputs;
+    *x = windows;
+    return true;
+}
+
 DNL_COLD static const dnl_convolver *dnl_choose_convolver(dnl_setup *s, const dnl_conv_problem *p,
                                                           const dnl_output *out, bool direct,
                                                           dnl_conv_candidates *c)
 {
     const dnl_convolver *best = &c->direct.base;
-    dnl_plan_direct(s, p, &c->direct, &c->other_direct);
+    c->direct.base.cycles = 0;
+    dnl_try_direct(s, p, &c->direct, &c->other_direct);
+    dnl_conv_problem exchanged = *p;
+    if (dnl_exchange_inputs_and_taps(&exchanged))
+        dnl_try_direct(s, &exchanged, &c->direct, &c->other_direct);
     if (dnl_plan_thin(s, p, &c->thin) && c->thin.base.cycles < best->cycles)
         best = &c->thin.base;
     if (dnl_plan_depthwise(s, p, out, &c->depthwise) && c->depthwise.base.cycles < best->cycles)
