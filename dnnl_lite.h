@@ -12285,10 +12285,12 @@ static inline bool dnl_a_stays(const dnl_cpu *cpu, const dnl_plan *plan, int64_t
 DNL_COLD static int64_t dnl_widest_nc(const dnl_cpu *cpu, const dnl_problem *p,
                                       const dnl_plan *plan, bool beyond_l2)
 {
-    enum { SHORT_K = 192 };
+    enum { SHORT_K = 192, VERY_SHORT_K = 32, FEW_ROWS = 48 };
     int64_t budget = dnl_b_block_budget(cpu);
     /* With a short k, writing dst is much of the work, and that is fastest in long rows. */
-    bool heavy_dst = p->k < SHORT_K && p->m * p->n * p->dst_size > cpu->l2_bytes;
+    bool heavy_dst = (p->k < SHORT_K && p->m * p->n * p->dst_size > cpu->l2_bytes) ||
+                     (p->k <= VERY_SHORT_K && p->m <= FEW_ROWS && plan->kernel_packs_b &&
+                      plan->tile.nr >= DNL_WIDE_TILE);
     bool cheap_passes = !heavy_dst && dnl_a_stays(cpu, plan, plan->mc) &&
                         (plan->a != DNL_STAGE_BLOCKS || !dnl_keeps_partials(p, plan));
     bool streams_b = plan->b == DNL_READ_IN_PLACE && p->m <= plan->tile.mr; /* in long runs */
@@ -18293,8 +18295,7 @@ DNL_COLD static void dnl_lay_out_gradient(const dnl_setup *s, dnl_gradient *g, i
 typedef enum dnl_src_way {
     DNL_SRC_IN_PATCH,
     DNL_SRC_IN_PLACE,
-    /* One tap at a time, and many inputs by blocks, or else a patch could hold only a few pixels.
-     */
+    /* A term for each tap. Many inputs go by blocks, so that a patch holds enough pixels. */
     DNL_SRC_BY_TAPS,
     /* With few inputs, a tile gets more of them if the taps lie side by side: the patch has only
      * one group, and perhaps folds. */
@@ -18312,7 +18313,6 @@ DNL_COLD static bool dnl_size_gradient_box(const dnl_backend *backend, dnl_src_w
     const dnl_conv_problem *p = &g->base.problem;
     const dnl_axis *y = &p->axis[DNL_Y];
     dnl_conv_patch *patch = &g->base.patch;
-
     patch->groups = way >= DNL_SRC_BY_GROUPS ? 1 : dnl_groups_in_box(p, backend->lanes);
     patch->channels = patch->groups * p->inputs;
     if (p->inputs < FEW_INPUTS ? way == DNL_SRC_BY_TAPS : way >= DNL_SRC_BY_GROUPS)
@@ -18393,7 +18393,9 @@ DNL_COLD static double dnl_diff_cycles(const dnl_backend *backend, const dnl_gra
 
 DNL_COLD static double dnl_direct_gradient_cycles(const dnl_backend *backend, const dnl_gradient *g)
 {
-    const double call = 40, line = 2, delivering = 4, straddling = 0.5, crowding = 1.2;
+    const double call = 40, line = 2, delivering = 4;
+    const double straddling = 0.5; /* for each load of B that crosses cache lines */
+    const double crowding = 1.2;   /* for a src whose pixels share a few of L1's sets */
     const dnl_convolver *c = &g->base;
     const dnl_conv_problem *p = &c->problem;
     const dnl_conv_patch *patch = &c->patch;
@@ -18421,8 +18423,8 @@ DNL_COLD static double dnl_direct_gradient_cycles(const dnl_backend *backend, co
     double sums = (double)(4 * g->terms.k * g->terms.count * c->outputs);
     if (sums > (double)backend->cpu->l2_bytes / 2)
         plane += dnl_stream_cycles(backend->cpu, sums) * (double)blocks / (double)patch->planes;
-    /* Otherwise the taps alone are the lanes of the transposition that delivers the sums. */
 
+    /* In any other order, the taps alone are the lanes of the transposition that delivers them. */
     double delivery = dnl_sums_go_by_input(g) || !dnl_weights_go_by_input(p)
                           ? 0
                           : delivering * (double)(p->groups * p->inputs * p->outputs);

@@ -125,8 +125,7 @@ DNL_COLD static void dnl_lay_out_gradient(const dnl_setup *s, dnl_gradient *g, i
 typedef enum dnl_src_way {
     DNL_SRC_IN_PATCH,
     DNL_SRC_IN_PLACE,
-    /* One tap at a time, and many inputs by blocks, or else a patch could hold only a few pixels.
-     */
+    /* A term for each tap. Many inputs go by blocks, so that a patch holds enough pixels. */
     DNL_SRC_BY_TAPS,
     /* With few inputs, a tile gets more of them if the taps lie side by side: the patch has only
      * one group, and perhaps folds. */
@@ -144,7 +143,6 @@ DNL_COLD static bool dnl_size_gradient_box(const dnl_backend *backend, dnl_src_w
     const dnl_conv_problem *p = &g->base.problem;
     const dnl_axis *y = &p->axis[DNL_Y];
     dnl_conv_patch *patch = &g->base.patch;
-
     patch->groups = way >= DNL_SRC_BY_GROUPS ? 1 : dnl_groups_in_box(p, backend->lanes);
     patch->channels = patch->groups * p->inputs;
     if (p->inputs < FEW_INPUTS ? way == DNL_SRC_BY_TAPS : way >= DNL_SRC_BY_GROUPS)
@@ -225,7 +223,9 @@ DNL_COLD static double dnl_diff_cycles(const dnl_backend *backend, const dnl_gra
 
 DNL_COLD static double dnl_direct_gradient_cycles(const dnl_backend *backend, const dnl_gradient *g)
 {
-    const double call = 40, line = 2, delivering = 4, straddling = 0.5, crowding = 1.2;
+    const double call = 40, line = 2, delivering = 4;
+    const double straddling = 0.5; /* for each load of B that crosses cache lines */
+    const double crowding = 1.2;   /* for a src whose pixels share a few of L1's sets */
     const dnl_convolver *c = &g->base;
     const dnl_conv_problem *p = &c->problem;
     const dnl_conv_patch *patch = &c->patch;
@@ -253,8 +253,8 @@ DNL_COLD static double dnl_direct_gradient_cycles(const dnl_backend *backend, co
     double sums = (double)(4 * g->terms.k * g->terms.count * c->outputs);
     if (sums > (double)backend->cpu->l2_bytes / 2)
         plane += dnl_stream_cycles(backend->cpu, sums) * (double)blocks / (double)patch->planes;
-    /* Otherwise the taps alone are the lanes of the transposition that delivers the sums. */
 
+    /* In any other order, the taps alone are the lanes of the transposition that delivers them. */
     double delivery = dnl_sums_go_by_input(g) || !dnl_weights_go_by_input(p)
                           ? 0
                           : delivering * (double)(p->groups * p->inputs * p->outputs);
