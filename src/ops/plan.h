@@ -231,11 +231,15 @@ DNL_COLD static bool dnl_price_method(const dnl_backend *backend, const dnl_prob
     if (plan->a == DNL_STAGE_BLOCKS)
         cycles += dnl_pack_cycles(backend, a, a->k, a->line,
                                   m * dnl_lanes_in_line(a, plan->tile.format.a, k));
-    if (plan->b == DNL_STAGE_BLOCKS && !plan->kernel_packs_b)
+    if (plan->b == DNL_STAGE_BLOCKS && !plan->kernel_packs_b) {
+        double lanes = n * dnl_lanes_in_line(b, plan->tile.format.b, k);
+        /* A panel transposes whole groups as single lanes. */
+        bool in_words = plan->tile.format.group * dnl_type_size(b->type) == 4 &&
+                        p->k % plan->tile.format.group == 0;
         cycles += method == DNL_METHOD_DOT
-                      ? dnl_pack_cycles(backend, b, b->k, b->line,
-                                        n * dnl_lanes_in_line(b, plan->tile.format.b, k))
-                      : dnl_pack_cycles(backend, b, b->line, b->k, n * k);
+                      ? dnl_pack_cycles(backend, b, b->k, b->line, lanes)
+                      : dnl_pack_cycles(backend, b, b->line, b->k, in_words ? lanes : n * k);
+    }
     double memory = dnl_memory_cycles(backend->cpu, p, plan);
     plan->waits_for_memory = memory > 1.2 * cycles;
     cycles = dnl_overlapped(cycles, memory);

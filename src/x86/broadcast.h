@@ -72,23 +72,27 @@ DNL_COLD static void dnl_emit_broadcast_step(dnl_generator *g, const void *sums,
     bool a_inside =
         dnl_is_avx512(g) && tile->vectors == 1 && format.a != DNL_U8 && format.a != DNL_S16;
     bool from_source = g->packing || g->desc->interleaves_b;
-    dnl_rm b_row[DNL_MAX_VECTORS];
+    dnl_rm a_col[DNL_MAX_VECTORS], b_row[DNL_MAX_VECTORS];
     for (int v = tile->vectors - 1; from_source && v >= 0; v--)
         if (v % format.group == 0)
             dnl_emit_source_vectors(g, chains, k, v, b_row);
 
-    for (int row = 0; row < tile->rows; row++) {
-        dnl_rm factor = dnl_emit_a(g, row, k, chains->depth, a_inside);
-        for (int v = 0; v < tile->vectors; v++) {
-            if (row == 0 && !from_source)
-                b_row[v] = dnl_emit_b_vector(g, dnl_within(g, dnl_mem(DNL_B, 0), b, k, v),
-                                             b->padded ? g->lanes : dnl_lanes_in(g, tile->cols, v),
-                                             tile->rows > 1 || a_inside);
-            dnl_emit_multiply(g, tile->reg[row * tile->vectors + v], factor, b_row[v]);
-            if (row == tile->rows - 1)
-                dnl_drop(g, b_row[v]);
-        }
-        dnl_drop(g, factor);
+    /* The shorter side waits in registers while the longer one goes by. */
+    bool by_rows = from_source || tile->rows >= tile->vectors;
+    for (int i = 0; i < tile->rows * tile->vectors; i++) {
+        int row = by_rows ? i / tile->vectors : i % tile->rows;
+        int v = by_rows ? i % tile->vectors : i / tile->rows;
+        if (v == 0)
+            a_col[row] = dnl_emit_a(g, row, k, chains->depth, a_inside);
+        if (row == 0 && !from_source)
+            b_row[v] = dnl_emit_b_vector(g, dnl_within(g, dnl_mem(DNL_B, 0), b, k, v),
+                                         b->padded ? g->lanes : dnl_lanes_in(g, tile->cols, v),
+                                         tile->rows > 1 || a_inside);
+        dnl_emit_multiply(g, tile->reg[row * tile->vectors + v], a_col[row], b_row[v]);
+        if (row == tile->rows - 1)
+            dnl_drop(g, b_row[v]);
+        if (v == tile->vectors - 1)
+            dnl_drop(g, a_col[row]);
     }
 }
 
@@ -138,10 +142,12 @@ DNL_COLD static void dnl_emit_terms(dnl_generator *g, const dnl_walk *walk)
     }
 }
 
-/* The registers that a tile needs: its sums, a row of B, one value of A, and the step's own. */
+/* The registers that a tile needs: its sums, its shorter side, one of the other, and the step's
+ * own. */
 static int dnl_broadcast_registers(dnl_format format, int rows, int vectors, int chains)
 {
-    return rows * vectors * chains + (rows > 1 ? vectors : 1) + 1 + dnl_multiply_registers(format);
+    return rows * vectors * chains + (int)dnl_min(rows, vectors) + 1 +
+           dnl_multiply_registers(format);
 }
 
 /* The chains that keep the multipliers busy, if there are registers and steps enough for them. */

@@ -6,8 +6,11 @@
 
 typedef enum dnl_convention { DNL_SYSTEM_V, DNL_WIN64 } dnl_convention;
 
+enum { DNL_MOST_SAVED = 2 + DNL_MOST_HELD };
+
 /* The registers that the kernel uses and the convention preserves. */
-static int dnl_saved_registers(const dnl_generator *g, dnl_convention convention, int saved[4])
+static int dnl_saved_registers(const dnl_generator *g, dnl_convention convention,
+                               int saved[DNL_MOST_SAVED])
 {
     int count = 0;
     if (convention == DNL_WIN64) {
@@ -18,6 +21,9 @@ static int dnl_saved_registers(const dnl_generator *g, dnl_convention convention
         saved[count++] = DNL_AHEAD;
         saved[count++] = DNL_AHEAD_END;
     }
+    int held[DNL_MOST_HELD];
+    for (int i = dnl_held_slots(g, held) - 1; i >= 0; i--)
+        saved[count++] = DNL_HELD + i;
     return count;
 }
 
@@ -37,7 +43,7 @@ DNL_COLD static dnl_label dnl_emit_entry(dnl_generator *g, dnl_convention conven
         dnl_x86_bare(x, DNL_X_INT3);
     dnl_label start = dnl_x86_here(x);
 
-    int saved[4], count = dnl_saved_registers(g, convention, saved);
+    int saved[DNL_MOST_SAVED], count = dnl_saved_registers(g, convention, saved);
     DNL_MARK(x, "entry");
     dnl_x86_m(x, DNL_X_PUSH, dnl_reg(DNL_RBP));
     dnl_x86_rm(x, DNL_X_MOV, DNL_RBP, dnl_reg(DNL_RSP));
@@ -52,13 +58,16 @@ DNL_COLD static dnl_label dnl_emit_entry(dnl_generator *g, dnl_convention conven
         dnl_emit_win64_vectors(g, DNL_VMOVUPS_TO);
         dnl_x86_rm(x, DNL_X_MOV, DNL_CALL, dnl_reg(DNL_RCX));
     }
+    int held[DNL_MOST_HELD];
+    for (int i = dnl_held_slots(g, held) - 1; i >= 0; i--)
+        dnl_x86_rm(x, DNL_X_MOV, DNL_HELD + i, dnl_slot_argument(held[i]));
     return start;
 }
 
 DNL_COLD static void dnl_emit_exit(dnl_generator *g, dnl_convention convention)
 {
     dnl_x86 *x = g->x;
-    int saved[4], count = dnl_saved_registers(g, convention, saved);
+    int saved[DNL_MOST_SAVED], count = dnl_saved_registers(g, convention, saved);
     DNL_MARK(x, "exit");
     dnl_x86_bare(x, DNL_X_VZEROUPPER); /* or the caller's SSE code would crawl */
     if (convention == DNL_WIN64)

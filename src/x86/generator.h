@@ -6,7 +6,8 @@
 #include "../kernel/kernel.h"
 #include "encoder.h"
 
-/* General registers. A kernel that does not prefetch saves none of them under System V. */
+/* General registers. Under System V, a kernel saves only those from DNL_AHEAD on, if it uses them.
+ */
 enum {
     DNL_CALL = DNL_RDI, /* the dnl_call */
     DNL_ROW = DNL_RSI,  /* the first row of the tile */
@@ -21,13 +22,14 @@ enum {
     DNL_LOADS = DNL_RAX,  /* outside it: the addresses that the epilogue reads and writes */
     DNL_STORES = DNL_RDX,
     DNL_AHEAD = DNL_RBX, /* the next line to prefetch, and the end of its row */
-    DNL_AHEAD_END = DNL_R12
+    DNL_AHEAD_END = DNL_R12,
+    DNL_HELD = DNL_R12 /* and the next three, instead: see dnl_held_slots */
 };
 
 /* Mask registers. */
 enum { DNL_MASK_COLS = 1, DNL_MASK_K = 2, DNL_MASK_SELECT = 3, DNL_MASK_COMB = 4 };
 
-enum { DNL_MAX_VECTORS = 32 };
+enum { DNL_MAX_VECTORS = 32, DNL_MOST_HELD = 4 };
 
 /* The stack frame, from a 64-byte boundary. */
 enum {
@@ -126,10 +128,38 @@ static void dnl_emit_offset(dnl_generator *g, int reg, int index, int64_t stride
     }
 }
 
+/* Where there are many brief tiles, their loads would wait for an address that is itself loaded. So
+ * a few slots stay in registers. Returns how many. */
+static int dnl_held_slots(const dnl_generator *g, int slots[DNL_MOST_HELD])
+{
+    enum { MANY_VECTORS = 48, FEW_STEPS = 64 };
+    const dnl_kernel_desc *desc = g->desc;
+    int step = desc->format.group * (desc->method == DNL_METHOD_DOT ? g->lanes : 1);
+    bool many = desc->turned || desc->rows * dnl_div_up(desc->cols, g->lanes) >= MANY_VECTORS;
+    slots[0] = DNL_SLOT_A;
+    slots[1] = DNL_SLOT_DST;
+    slots[2] = DNL_SLOT_B;
+    slots[3] = desc->seed;
+    if (!many || desc->k > (int64_t)FEW_STEPS * step || desc->method == DNL_METHOD_TILES ||
+        desc->batch != DNL_BATCH_SINGLE || desc->prefetch_rate > 0)
+        return 0;
+    return desc->k == 0 ? 2 : 3 + (desc->seed != 0);
+}
+
+static inline dnl_rm dnl_slot_argument(int slot)
+{
+    return dnl_moved(DNL_ARGUMENT(slot), 8 * (int64_t)slot);
+}
+
 /* Points `reg` at the tile's corner in an operand with the given strides. */
 static void dnl_emit_corner(dnl_generator *g, int reg, int slot, int64_t row, int64_t col)
 {
-    dnl_x86_rm(g->x, DNL_X_MOV, reg, dnl_moved(DNL_ARGUMENT(slot), 8 * (int64_t)slot));
+    dnl_rm start = dnl_slot_argument(slot);
+    int held[DNL_MOST_HELD];
+    for (int i = dnl_held_slots(g, held) - 1; i >= 0; i--)
+        if (slot == held[i])
+            start = dnl_reg(DNL_HELD + i);
+    dnl_x86_rm(g->x, DNL_X_MOV, reg, start);
     dnl_emit_offset(g, reg, DNL_ROW, g->desc->rows > 1 ? row : 0);
     dnl_emit_offset(g, reg, DNL_COL, g->desc->cols > g->lanes ? col : 0);
 }

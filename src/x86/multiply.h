@@ -146,12 +146,20 @@ DNL_COLD static int dnl_choose_unroll(const dnl_walk *walk, bool prefetches)
  * of decoded instructions holds. A block of a longer k may wait for memory, and gains less. */
 DNL_COLD static bool dnl_writes_out(const dnl_generator *g, const dnl_walk *walk)
 {
-    enum { FEW_ROWS = 48, FEWEST_TILES = 3, SMALLEST_L1 = 32768, MOST_INSTRUCTIONS = 1100 };
+    enum {
+        FEW_ROWS = 48,
+        FEWEST_TILES = 3,
+        SMALLEST_L1 = 32768,
+        PAGE = 4096,
+        MOST_INSTRUCTIONS = 1100
+    };
     const dnl_kernel_desc *desc = g->desc;
     int vectors = desc->method == DNL_METHOD_DOT ? g->lanes : walk->b_loads; /* in the whole tile */
     double step = dnl_step_instructions(desc->format, walk->multiplies / walk->b_loads, vectors);
     bool from_l2 = g->packing || desc->cols * desc->k * dnl_type_size(desc->format.b) > SMALLEST_L1;
-    return from_l2 && desc->batch == DNL_BATCH_SINGLE && desc->rows <= FEW_ROWS &&
+    /* Short packed panels are already one stream. */
+    bool one_stream = !g->packing && desc->layout[DNL_SLOT_B].padded && desc->b_panel < PAGE;
+    return from_l2 && !one_stream && desc->batch == DNL_BATCH_SINGLE && desc->rows <= FEW_ROWS &&
            desc->cols >= (int64_t)FEWEST_TILES * desc->nr &&
            (double)walk->steps * step <= (int)MOST_INSTRUCTIONS / (desc->resumes ? 4 : 1);
 }

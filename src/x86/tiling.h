@@ -125,6 +125,26 @@ DNL_COLD static double dnl_broadcast_cycles(const dnl_backend *backend, const dn
     return cycles;
 }
 
+/* Packing holds a whole row of B in registers. */
+DNL_COLD static bool dnl_has_room_to_pack(const dnl_backend *backend, const dnl_tile *tile,
+                                          int group)
+{
+    int vectors = tile->nr / backend->lanes;
+    return tile->mr * vectors * tile->chains + dnl_interleave_registers(group, vectors) <=
+           dnl_vector_registers(backend);
+}
+
+/* Cycles that tell tiles apart, but that their estimates leave out: a pass to interleave B, and
+ * writing dst in pieces where whole rows would make one stream. */
+DNL_COLD static double dnl_tile_handicap(const dnl_backend *backend, const dnl_product *p,
+                                         const dnl_tile *tile)
+{
+    enum { SHORT_ROW = 1000 };
+    bool needs_pass = p->b_in_rows && !tile->packs_b && tile->format.group > 1;
+    return (needs_pass ? (double)p->k * (double)p->n / backend->lanes : 0) +
+           (p->n <= SHORT_ROW ? (double)(p->m * dnl_div_up(p->n, tile->nr)) : 0);
+}
+
 /* Tries each width, with as many rows as then fit in the registers. */
 DNL_COLD static void dnl_choose_broadcast_tile(const dnl_backend *backend, const dnl_product *p,
                                                dnl_tile *best)
@@ -141,20 +161,19 @@ DNL_COLD static void dnl_choose_broadcast_tile(const dnl_backend *backend, const
         tile.mr = (int)dnl_min(tile.mr, p->most_rows);
 
     for (int vectors = 1; vectors <= widest; vectors++) {
-        while (dnl_broadcast_registers(tile.format, tile.mr, vectors, 1) > registers)
+        tile.nr = vectors * backend->lanes;
+        tile.chains = 1;
+        /* The first of several rows of tiles may have to pack B. */
+        while (dnl_broadcast_registers(tile.format, tile.mr, vectors, 1) > registers ||
+               (1 < tile.mr && tile.mr < p->m && !dnl_has_room_to_pack(backend, &tile, 1)))
             tile.mr--;
         if (p->woven && tile.mr < p->m)
             break;
-        tile.nr = vectors * backend->lanes;
         tile.chains = dnl_broadcast_chains(tile.format, registers, tile.mr, vectors, p->k);
         tile.cycles = dnl_broadcast_cycles(backend, p, &tile);
-        tile.packs_b = !dnl_widens_b(tile.format) &&
-                       tile.mr * vectors * tile.chains +
-                               dnl_interleave_registers(tile.format.group, vectors) <=
-                           registers;
-        double cycles = tile.cycles;
-        if (p->b_in_rows && !tile.packs_b && tile.format.group > 1)
-            cycles += (double)p->k * (double)p->n / backend->lanes; /* for a pass of its own */
+        tile.packs_b =
+            !dnl_widens_b(tile.format) && dnl_has_room_to_pack(backend, &tile, tile.format.group);
+        double cycles = tile.cycles + dnl_tile_handicap(backend, p, &tile);
         if (vectors == 1 || cycles < least) {
             least = cycles;
             *best = tile;
