@@ -141,7 +141,7 @@ typedef struct dnl_prepack {
     dnl_space points; /* slot A is the user's copy, and slot B the packed one */
 } dnl_prepack;
 
-static void dnl_run_prepack(const void *plan, const dnl_frame *frame)
+DNL_COLD static void dnl_run_prepack(const void *plan, const dnl_frame *frame)
 {
     const dnl_prepack *pre = (const dnl_prepack *)plan;
     for (int64_t point = 0; point < dnl_points(&pre->points, NULL); point++) {

@@ -32,8 +32,8 @@ static dnl_type dnl_default_dst_type(dnl_type src, const dnl_quantization *quant
 }
 
 /* A factor's scale must be the same for everything that one of its lines contributes to. */
-static bool dnl_check_constant_along(dnl_setup *s, int slot, const char *name, int from_last,
-                                     const char *direction)
+DNL_COLD static bool dnl_check_constant_along(dnl_setup *s, int slot, const char *name,
+                                              int from_last, const char *direction)
 {
     const dnl_tensor *tensor = &s->operands[slot].tensor;
     if (slot && tensor->rank >= from_last && tensor->shape[tensor->rank - from_last] > 1)
@@ -68,7 +68,7 @@ DNL_COLD static bool dnl_add_forward(dnl_setup *s, const dnl_forward *f, const d
     return true;
 }
 
-static bool dnl_check_matrix_quantization(dnl_setup *s, const dnl_output *out)
+DNL_COLD static bool dnl_check_matrix_quantization(dnl_setup *s, const dnl_output *out)
 {
     return dnl_check_constant_along(s, out->src_scale, "src_scale", 1, "row") &&
            dnl_check_constant_along(s, out->src_zero, "src_zero_point", 1, "row") &&

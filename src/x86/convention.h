@@ -9,8 +9,8 @@ typedef enum dnl_convention { DNL_SYSTEM_V, DNL_WIN64 } dnl_convention;
 enum { DNL_MOST_SAVED = 2 + DNL_MOST_HELD };
 
 /* The registers that the kernel uses and the convention preserves. */
-static int dnl_saved_registers(const dnl_generator *g, dnl_convention convention,
-                               int saved[DNL_MOST_SAVED])
+DNL_COLD static int dnl_saved_registers(const dnl_generator *g, dnl_convention convention,
+                                        int saved[DNL_MOST_SAVED])
 {
     int count = 0;
     if (convention == DNL_WIN64) {

@@ -73,7 +73,7 @@ DNL_COLD static void dnl_emit_dot_step(dnl_generator *g, const void *sums, int s
 
 /* Each of `left` and `right` holds parts of the sums of `cols` columns. Afterwards `left` holds
  * half as many parts of them all. Where there is no right side, pass the left one twice. */
-static void dnl_emit_merge(dnl_generator *g, int left, int right, int cols)
+DNL_COLD static void dnl_emit_merge(dnl_generator *g, int left, int right, int cols)
 {
     static const struct dnl_merge {
         dnl_vector_op first, second;

@@ -39,12 +39,11 @@ DNL_COLD static void dnl_emit_program_rows(dnl_lowering *l, const dnl_registers 
 }
 
 /* Frees the tile's registers. */
-static void dnl_emit_tile_copy(dnl_generator *g, const dnl_registers *tile, dnl_rm copy)
+DNL_COLD static void dnl_emit_tile_copy(dnl_generator *g, const dnl_registers *tile, dnl_rm copy)
 {
-    for (int i = 0; i < tile->rows * tile->vectors; i++) {
+    for (int i = 0; i < tile->rows * tile->vectors; i++)
         dnl_x86_mv(g->x, DNL_VMOVUPS_TO, dnl_moved(copy, (int64_t)i * g->x->width), tile->reg[i]);
-        dnl_give(g, tile->reg[i]);
-    }
+    dnl_give_tile(g, tile);
 }
 
 DNL_COLD static void dnl_emit_program_loop(dnl_lowering *l, const dnl_registers *tile)

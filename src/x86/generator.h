@@ -90,6 +90,12 @@ static inline void dnl_give(dnl_generator *g, int reg)
     g->free |= 1U << reg;
 }
 
+DNL_COLD static void dnl_give_tile(dnl_generator *g, const dnl_registers *tile)
+{
+    for (int i = 0; i < tile->rows * tile->vectors; i++)
+        dnl_give(g, tile->reg[i]);
+}
+
 static void dnl_give_all(dnl_generator *g)
 {
     g->free = dnl_is_avx512(g) ? 0xFFFFFFFF : 0xFFFF;
@@ -117,7 +123,7 @@ static int dnl_take_zero(dnl_generator *g)
 }
 
 /* reg += index * stride */
-static void dnl_emit_offset(dnl_generator *g, int reg, int index, int64_t stride)
+DNL_COLD static void dnl_emit_offset(dnl_generator *g, int reg, int index, int64_t stride)
 {
     if (stride == 1 || stride == 2 || stride == 4 || stride == 8) {
         dnl_x86_rm(g->x, DNL_X_LEA, reg,
@@ -130,7 +136,7 @@ static void dnl_emit_offset(dnl_generator *g, int reg, int index, int64_t stride
 
 /* Where there are many brief tiles, their loads would wait for an address that is itself loaded. So
  * a few slots stay in registers. Returns how many. */
-static int dnl_held_slots(const dnl_generator *g, int slots[DNL_MOST_HELD])
+DNL_COLD static int dnl_held_slots(const dnl_generator *g, int slots[DNL_MOST_HELD])
 {
     enum { MANY_VECTORS = 48, FEW_STEPS = 64 };
     const dnl_kernel_desc *desc = g->desc;
@@ -152,7 +158,7 @@ static inline dnl_rm dnl_slot_argument(int slot)
 }
 
 /* Points `reg` at the tile's corner in an operand with the given strides. */
-static void dnl_emit_corner(dnl_generator *g, int reg, int slot, int64_t row, int64_t col)
+DNL_COLD static void dnl_emit_corner(dnl_generator *g, int reg, int slot, int64_t row, int64_t col)
 {
     dnl_rm start = dnl_slot_argument(slot);
     int held[DNL_MOST_HELD];

@@ -6,6 +6,7 @@
  *
  * An even number of rows is halved, by parting the even lanes from the odd. With an odd number, no
  * two of a row's elements are in the same lane, so blends collect it and a permutation sorts it.
+ * Only the last step crosses 16-byte parts, and it puts right the order that the others leave.
  * Weaving takes the same steps backward. */
 #ifndef DNL_X86_WEAVE_H
 #define DNL_X86_WEAVE_H
@@ -14,89 +15,96 @@
 
 enum { DNL_MOST_WOVEN_ROWS = 8 };
 
-/* Returns a new register, whose lanes are those that `order` picks from the 32 of two others. */
-DNL_COLD static int dnl_emit_pick(dnl_generator *g, dnl_rm order, int low, int high)
-{
-    int to = dnl_take(g);
-    dnl_x86_vm(g->x, DNL_VMOVUPS, to, order);
-    dnl_x86_vvv(g->x, DNL_VPERMI2PS, to, low, high);
-    return to;
-}
+typedef struct dnl_loom {
+    dnl_registers *tile; /* it has one register for each row */
+    bool weaves;
+    int sets;      /* that quick halvings make; a set's registers are this far apart */
+    int place[16]; /* the lane where they leave each element of a register */
+} dnl_loom;
 
-/* Parts the even lanes from the odd, or weaves them, in pairs of registers `step` apart. */
-DNL_COLD static void dnl_emit_halving(dnl_generator *g, dnl_registers *tile, int step, bool weaves)
+/* Parts the even lanes from the odd within each 16 bytes, or weaves them again. */
+DNL_COLD static void dnl_emit_quick_halving(dnl_generator *g, const dnl_loom *loom, int step)
 {
-    uint32_t order[2][16];
-    for (int i = 0; i < 32; i++)
-        order[i / 16][i % 16] = (uint32_t)(weaves ? i / 2 + i % 2 * 16 : i % 16 * 2 + i / 16);
-    int orders[2];
-    for (int i = 0; i < 2; i++) {
-        orders[i] = dnl_take(g);
-        dnl_x86_vm(g->x, DNL_VMOVUPS, orders[i], dnl_x86_constant(g->x, order[i], 64));
-    }
-    for (int i = 0; i < tile->rows; i++) {
+    enum { EVEN = 0x88, ODD = 0xDD };
+    uint8_t *reg = loom->tile->reg;
+    for (int i = 0; i < loom->tile->rows; i++) {
         if (i & step)
             continue;
-        int low = tile->reg[i], high = tile->reg[i + step];
-        tile->reg[i] = (uint8_t)dnl_emit_pick(g, dnl_reg(orders[0]), low, high);
-        tile->reg[i + step] = (uint8_t)dnl_emit_pick(g, dnl_reg(orders[1]), low, high);
+        int low = reg[i], high = reg[i + step];
+        reg[i] = (uint8_t)dnl_take(g);
+        dnl_x86_vvmi(g->x, loom->weaves ? DNL_VUNPCKLPS : DNL_VSHUFPS, reg[i], low, dnl_reg(high),
+                     loom->weaves ? (int)DNL_NO_IMMEDIATE : (int)EVEN);
+        dnl_x86_vvmi(g->x, loom->weaves ? DNL_VUNPCKHPS : DNL_VSHUFPS, high, low, dnl_reg(high),
+                     loom->weaves ? (int)DNL_NO_IMMEDIATE : (int)ODD);
         dnl_give(g, low);
-        dnl_give(g, high);
-    }
-    dnl_give(g, orders[0]);
-    dnl_give(g, orders[1]);
-}
-
-/* The two steps for `step` sets, each of an odd number of registers that are `step` apart. */
-DNL_COLD static void dnl_emit_sorting(dnl_generator *g, dnl_registers *tile, int step, bool weaves)
-{
-    for (int i = 0; i < tile->rows; i++) {
-        uint32_t order[16];
-        for (int col = 0; col < 16; col++) {
-            int lane = (col * (tile->rows / step) + i / step) % 16;
-            order[weaves ? lane : col] = (uint32_t)(weaves ? col : lane);
-        }
-        int from = tile->reg[i];
-        tile->reg[i] = (uint8_t)dnl_emit_pick(g, dnl_x86_constant(g->x, order, 64), from, from);
-        dnl_give(g, from);
     }
 }
 
-DNL_COLD static void dnl_emit_blending(dnl_generator *g, dnl_registers *tile, int step, bool weaves)
+/* Takes each row from the two registers of its set, or from the one that blends have filled. */
+DNL_COLD static void dnl_emit_sorting(dnl_generator *g, const dnl_loom *loom)
 {
-    dnl_registers from = *tile;
-    int rows = tile->rows / step;
+    dnl_registers from = *loom->tile;
+    int sets = loom->sets, rows = from.rows / sets;
+    uint32_t order[DNL_MOST_WOVEN_ROWS * 16];
+    for (int i = 0; i < rows * 16; i++) {
+        int row = i % rows, apart = row * 16 + i / rows;
+        int woven = (rows == 2 ? i / 16 : row) * 16 + loom->place[i % 16];
+        order[loom->weaves ? woven : apart] = (uint32_t)(loom->weaves ? apart : woven);
+    }
+    for (int i = 0; i < from.rows; i++) {
+        int to = dnl_take(g);
+        dnl_x86_vm(g->x, DNL_VMOVUPS, to,
+                   dnl_x86_constant(g->x, &order[(size_t)(i / sets) * 16], 64));
+        if (rows == 2)
+            dnl_x86_vvv(g->x, DNL_VPERMI2PS, to, from.reg[i % sets], from.reg[i % sets + sets]);
+        else
+            dnl_x86_vvv(g->x, DNL_VPERMPS, to, to, from.reg[i]);
+        loom->tile->reg[i] = (uint8_t)to;
+    }
+    dnl_give_tile(g, &from);
+}
+
+DNL_COLD static void dnl_emit_blending(dnl_generator *g, const dnl_loom *loom)
+{
+    dnl_registers from = *loom->tile;
+    int sets = loom->sets, rows = from.rows / sets;
     for (int tooth = 0; tooth < rows; tooth++) {
         uint64_t lanes = 0;
-        for (int lane = tooth; lane < 16; lane += rows)
-            lanes |= 1U << lane;
-        dnl_emit_mask(g, DNL_MASK_COMB, tooth ? lanes : 0);
-        for (int woven = 0; woven < tile->rows; woven++) {
-            int apart = (woven / step * 16 + tooth) % rows * step + woven % step;
-            uint8_t *to = &tile->reg[weaves ? woven : apart];
-            int source = from.reg[weaves ? apart : woven], before = *to;
+        for (int i = tooth; tooth && i < 16; i += rows)
+            lanes |= 1U << loom->place[i];
+        dnl_emit_mask(g, DNL_MASK_COMB, lanes);
+        for (int woven = 0; woven < from.rows; woven++) {
+            int apart = (woven / sets * 16 + tooth) % rows * sets + woven % sets;
+            uint8_t *to = &loom->tile->reg[loom->weaves ? woven : apart];
+            int source = from.reg[loom->weaves ? apart : woven], before = *to;
             *to = (uint8_t)(tooth == 0 ? source : tooth == 1 ? dnl_take(g) : before);
             if (tooth)
                 dnl_x86_vvm(g->x, DNL_VBLENDMPS, *to, before,
                             dnl_masked(dnl_reg(source), DNL_MASK_COMB, false));
         }
     }
-    for (int i = 0; i < tile->rows; i++)
-        dnl_give(g, from.reg[i]);
+    dnl_give_tile(g, &from);
 }
 
-/* The tile has one register for each row. */
 DNL_COLD static void dnl_emit_weave(dnl_generator *g, dnl_registers *tile, bool weaves)
 {
-    int sets = tile->rows & -tile->rows;
-    for (int step = 1; !weaves && step < sets; step *= 2)
-        dnl_emit_halving(g, tile, step, false);
-    if (sets < tile->rows) {
-        (weaves ? dnl_emit_sorting : dnl_emit_blending)(g, tile, sets, weaves);
-        (weaves ? dnl_emit_blending : dnl_emit_sorting)(g, tile, sets, weaves);
-    }
-    for (int step = sets / 2; weaves && step; step /= 2)
-        dnl_emit_halving(g, tile, step, true);
+    dnl_loom loom = {tile, weaves, 1, {0}};
+    while (tile->rows / loom.sets % 2 == 0 && tile->rows / loom.sets > 2)
+        loom.sets *= 2;
+    int run = 4 / loom.sets; /* elements that stay together */
+    for (int i = 0; i < 16; i++)
+        loom.place[i] = i % run + i / run % 4 * 4 + i / run / 4 * run;
+    bool blends = tile->rows / loom.sets > 2;
+
+    for (int step = 1; !weaves && step < loom.sets; step *= 2)
+        dnl_emit_quick_halving(g, &loom, step);
+    if (blends && !weaves)
+        dnl_emit_blending(g, &loom);
+    dnl_emit_sorting(g, &loom);
+    if (blends && weaves)
+        dnl_emit_blending(g, &loom);
+    for (int step = loom.sets / 2; weaves && step; step /= 2)
+        dnl_emit_quick_halving(g, &loom, step);
 }
 
 /* Whether an operand's rows are woven: adjacent, and with no gap between columns. */
