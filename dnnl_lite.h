@@ -6659,7 +6659,8 @@ static void dnl_x86_land(dnl_x86 *x, dnl_label jump)
 #ifndef DNL_X86_GENERATOR_H
 #define DNL_X86_GENERATOR_H
 
-/* General registers. A kernel that does not prefetch saves none of them under System V. */
+/* General registers. Under System V, a kernel saves only those from DNL_AHEAD on, if it uses them.
+ */
 enum {
     DNL_CALL = DNL_RDI, /* the dnl_call */
     DNL_ROW = DNL_RSI,  /* the first row of the tile */
@@ -6674,13 +6675,14 @@ enum {
     DNL_LOADS = DNL_RAX,  /* outside it: the addresses that the epilogue reads and writes */
     DNL_STORES = DNL_RDX,
     DNL_AHEAD = DNL_RBX, /* the next line to prefetch, and the end of its row */
-    DNL_AHEAD_END = DNL_R12
+    DNL_AHEAD_END = DNL_R12,
+    DNL_HELD = DNL_R12 /* and the next three, instead: see dnl_held_slots */
 };
 
 /* Mask registers. */
 enum { DNL_MASK_COLS = 1, DNL_MASK_K = 2, DNL_MASK_SELECT = 3, DNL_MASK_COMB = 4 };
 
-enum { DNL_MAX_VECTORS = 32 };
+enum { DNL_MAX_VECTORS = 32, DNL_MOST_HELD = 4 };
 
 /* The stack frame, from a 64-byte boundary. */
 enum {
@@ -6741,6 +6743,12 @@ static inline void dnl_give(dnl_generator *g, int reg)
     g->free |= 1U << reg;
 }
 
+DNL_COLD static void dnl_give_tile(dnl_generator *g, const dnl_registers *tile)
+{
+    for (int i = 0; i < tile->rows * tile->vectors; i++)
+        dnl_give(g, tile->reg[i]);
+}
+
 static void dnl_give_all(dnl_generator *g)
 {
     g->free = dnl_is_avx512(g) ? 0xFFFFFFFF : 0xFFFF;
@@ -6768,7 +6776,7 @@ static int dnl_take_zero(dnl_generator *g)
 }
 
 /* reg += index * stride */
-static void dnl_emit_offset(dnl_generator *g, int reg, int index, int64_t stride)
+DNL_COLD static void dnl_emit_offset(dnl_generator *g, int reg, int index, int64_t stride)
 {
     if (stride == 1 || stride == 2 || stride == 4 || stride == 8) {
         dnl_x86_rm(g->x, DNL_X_LEA, reg,
@@ -6779,10 +6787,38 @@ static void dnl_emit_offset(dnl_generator *g, int reg, int index, int64_t stride
     }
 }
 
-/* Points `reg` at the tile's corner in an operand with the given strides. */
-static void dnl_emit_corner(dnl_generator *g, int reg, int slot, int64_t row, int64_t col)
+/* Where there are many brief tiles, their loads would wait for an address that is itself loaded. So
+ * a few slots stay in registers. Returns how many. */
+DNL_COLD static int dnl_held_slots(const dnl_generator *g, int slots[DNL_MOST_HELD])
 {
-    dnl_x86_rm(g->x, DNL_X_MOV, reg, dnl_moved(DNL_ARGUMENT(slot), 8 * (int64_t)slot));
+    enum { MANY_VECTORS = 48, FEW_STEPS = 64 };
+    const dnl_kernel_desc *desc = g->desc;
+    int step = desc->format.group * (desc->method == DNL_METHOD_DOT ? g->lanes : 1);
+    bool many = desc->turned || desc->rows * dnl_div_up(desc->cols, g->lanes) >= MANY_VECTORS;
+    slots[0] = DNL_SLOT_A;
+    slots[1] = DNL_SLOT_DST;
+    slots[2] = DNL_SLOT_B;
+    slots[3] = desc->seed;
+    if (!many || desc->k > (int64_t)FEW_STEPS * step || desc->method == DNL_METHOD_TILES ||
+        desc->batch != DNL_BATCH_SINGLE || desc->prefetch_rate > 0)
+        return 0;
+    return desc->k == 0 ? 2 : 3 + (desc->seed != 0);
+}
+
+static inline dnl_rm dnl_slot_argument(int slot)
+{
+    return dnl_moved(DNL_ARGUMENT(slot), 8 * (int64_t)slot);
+}
+
+/* Points `reg` at the tile's corner in an operand with the given strides. */
+DNL_COLD static void dnl_emit_corner(dnl_generator *g, int reg, int slot, int64_t row, int64_t col)
+{
+    dnl_rm start = dnl_slot_argument(slot);
+    int held[DNL_MOST_HELD];
+    for (int i = dnl_held_slots(g, held) - 1; i >= 0; i--)
+        if (slot == held[i])
+            start = dnl_reg(DNL_HELD + i);
+    dnl_x86_rm(g->x, DNL_X_MOV, reg, start);
     dnl_emit_offset(g, reg, DNL_ROW, g->desc->rows > 1 ? row : 0);
     dnl_emit_offset(g, reg, DNL_COL, g->desc->cols > g->lanes ? col : 0);
 }
@@ -7550,12 +7586,11 @@ DNL_COLD static void dnl_emit_program_rows(dnl_lowering *l, const dnl_registers 
 }
 
 /* Frees the tile's registers. */
-static void dnl_emit_tile_copy(dnl_generator *g, const dnl_registers *tile, dnl_rm copy)
+DNL_COLD static void dnl_emit_tile_copy(dnl_generator *g, const dnl_registers *tile, dnl_rm copy)
 {
-    for (int i = 0; i < tile->rows * tile->vectors; i++) {
+    for (int i = 0; i < tile->rows * tile->vectors; i++)
         dnl_x86_mv(g->x, DNL_VMOVUPS_TO, dnl_moved(copy, (int64_t)i * g->x->width), tile->reg[i]);
-        dnl_give(g, tile->reg[i]);
-    }
+    dnl_give_tile(g, tile);
 }
 
 DNL_COLD static void dnl_emit_program_loop(dnl_lowering *l, const dnl_registers *tile)
@@ -7838,12 +7873,20 @@ DNL_COLD static int dnl_choose_unroll(const dnl_walk *walk, bool prefetches)
  * of decoded instructions holds. A block of a longer k may wait for memory, and gains less. */
 DNL_COLD static bool dnl_writes_out(const dnl_generator *g, const dnl_walk *walk)
 {
-    enum { FEW_ROWS = 48, FEWEST_TILES = 3, SMALLEST_L1 = 32768, MOST_INSTRUCTIONS = 1100 };
+    enum {
+        FEW_ROWS = 48,
+        FEWEST_TILES = 3,
+        SMALLEST_L1 = 32768,
+        PAGE = 4096,
+        MOST_INSTRUCTIONS = 1100
+    };
     const dnl_kernel_desc *desc = g->desc;
     int vectors = desc->method == DNL_METHOD_DOT ? g->lanes : walk->b_loads; /* in the whole tile */
     double step = dnl_step_instructions(desc->format, walk->multiplies / walk->b_loads, vectors);
     bool from_l2 = g->packing || desc->cols * desc->k * dnl_type_size(desc->format.b) > SMALLEST_L1;
-    return from_l2 && desc->batch == DNL_BATCH_SINGLE && desc->rows <= FEW_ROWS &&
+    /* Short packed panels are already one stream. */
+    bool one_stream = !g->packing && desc->layout[DNL_SLOT_B].padded && desc->b_panel < PAGE;
+    return from_l2 && !one_stream && desc->batch == DNL_BATCH_SINGLE && desc->rows <= FEW_ROWS &&
            desc->cols >= (int64_t)FEWEST_TILES * desc->nr &&
            (double)walk->steps * step <= (int)MOST_INSTRUCTIONS / (desc->resumes ? 4 : 1);
 }
@@ -8048,23 +8091,27 @@ DNL_COLD static void dnl_emit_broadcast_step(dnl_generator *g, const void *sums,
     bool a_inside =
         dnl_is_avx512(g) && tile->vectors == 1 && format.a != DNL_U8 && format.a != DNL_S16;
     bool from_source = g->packing || g->desc->interleaves_b;
-    dnl_rm b_row[DNL_MAX_VECTORS];
+    dnl_rm a_col[DNL_MAX_VECTORS], b_row[DNL_MAX_VECTORS];
     for (int v = tile->vectors - 1; from_source && v >= 0; v--)
         if (v % format.group == 0)
             dnl_emit_source_vectors(g, chains, k, v, b_row);
 
-    for (int row = 0; row < tile->rows; row++) {
-        dnl_rm factor = dnl_emit_a(g, row, k, chains->depth, a_inside);
-        for (int v = 0; v < tile->vectors; v++) {
-            if (row == 0 && !from_source)
-                b_row[v] = dnl_emit_b_vector(g, dnl_within(g, dnl_mem(DNL_B, 0), b, k, v),
-                                             b->padded ? g->lanes : dnl_lanes_in(g, tile->cols, v),
-                                             tile->rows > 1 || a_inside);
-            dnl_emit_multiply(g, tile->reg[row * tile->vectors + v], factor, b_row[v]);
-            if (row == tile->rows - 1)
-                dnl_drop(g, b_row[v]);
-        }
-        dnl_drop(g, factor);
+    /* The shorter side waits in registers while the longer one goes by. */
+    bool by_rows = from_source || tile->rows >= tile->vectors;
+    for (int i = 0; i < tile->rows * tile->vectors; i++) {
+        int row = by_rows ? i / tile->vectors : i % tile->rows;
+        int v = by_rows ? i % tile->vectors : i / tile->rows;
+        if (v == 0)
+            a_col[row] = dnl_emit_a(g, row, k, chains->depth, a_inside);
+        if (row == 0 && !from_source)
+            b_row[v] = dnl_emit_b_vector(g, dnl_within(g, dnl_mem(DNL_B, 0), b, k, v),
+                                         b->padded ? g->lanes : dnl_lanes_in(g, tile->cols, v),
+                                         tile->rows > 1 || a_inside);
+        dnl_emit_multiply(g, tile->reg[row * tile->vectors + v], a_col[row], b_row[v]);
+        if (row == tile->rows - 1)
+            dnl_drop(g, b_row[v]);
+        if (v == tile->vectors - 1)
+            dnl_drop(g, a_col[row]);
     }
 }
 
@@ -8114,10 +8161,12 @@ DNL_COLD static void dnl_emit_terms(dnl_generator *g, const dnl_walk *walk)
     }
 }
 
-/* The registers that a tile needs: its sums, a row of B, one value of A, and the step's own. */
+/* The registers that a tile needs: its sums, its shorter side, one of the other, and the step's
+ * own. */
 static int dnl_broadcast_registers(dnl_format format, int rows, int vectors, int chains)
 {
-    return rows * vectors * chains + (rows > 1 ? vectors : 1) + 1 + dnl_multiply_registers(format);
+    return rows * vectors * chains + (int)dnl_min(rows, vectors) + 1 +
+           dnl_multiply_registers(format);
 }
 
 /* The chains that keep the multipliers busy, if there are registers and steps enough for them. */
@@ -8267,7 +8316,7 @@ DNL_COLD static void dnl_emit_dot_step(dnl_generator *g, const void *sums, int s
 
 /* Each of `left` and `right` holds parts of the sums of `cols` columns. Afterwards `left` holds
  * half as many parts of them all. Where there is no right side, pass the left one twice. */
-static void dnl_emit_merge(dnl_generator *g, int left, int right, int cols)
+DNL_COLD static void dnl_emit_merge(dnl_generator *g, int left, int right, int cols)
 {
     static const struct dnl_merge {
         dnl_vector_op first, second;
@@ -8376,95 +8425,103 @@ static void dnl_emit_dot_tile(dnl_generator *g, dnl_registers *tile)
  *
  * An even number of rows is halved, by parting the even lanes from the odd. With an odd number, no
  * two of a row's elements are in the same lane, so blends collect it and a permutation sorts it.
+ * Only the last step crosses 16-byte parts, and it puts right the order that the others leave.
  * Weaving takes the same steps backward. */
 #ifndef DNL_X86_WEAVE_H
 #define DNL_X86_WEAVE_H
 
 enum { DNL_MOST_WOVEN_ROWS = 8 };
 
-/* Returns a new register, whose lanes are those that `order` picks from the 32 of two others. */
-DNL_COLD static int dnl_emit_pick(dnl_generator *g, dnl_rm order, int low, int high)
-{
-    int to = dnl_take(g);
-    dnl_x86_vm(g->x, DNL_VMOVUPS, to, order);
-    dnl_x86_vvv(g->x, DNL_VPERMI2PS, to, low, high);
-    return to;
-}
+typedef struct dnl_loom {
+    dnl_registers *tile; /* it has one register for each row */
+    bool weaves;
+    int sets;      /* that quick halvings make; a set's registers are this far apart */
+    int place[16]; /* the lane where they leave each element of a register */
+} dnl_loom;
 
-/* Parts the even lanes from the odd, or weaves them, in pairs of registers `step` apart. */
-DNL_COLD static void dnl_emit_halving(dnl_generator *g, dnl_registers *tile, int step, bool weaves)
+/* Parts the even lanes from the odd within each 16 bytes, or weaves them again. */
+DNL_COLD static void dnl_emit_quick_halving(dnl_generator *g, const dnl_loom *loom, int step)
 {
-    uint32_t order[2][16];
-    for (int i = 0; i < 32; i++)
-        order[i / 16][i % 16] = (uint32_t)(weaves ? i / 2 + i % 2 * 16 : i % 16 * 2 + i / 16);
-    int orders[2];
-    for (int i = 0; i < 2; i++) {
-        orders[i] = dnl_take(g);
-        dnl_x86_vm(g->x, DNL_VMOVUPS, orders[i], dnl_x86_constant(g->x, order[i], 64));
-    }
-    for (int i = 0; i < tile->rows; i++) {
+    enum { EVEN = 0x88, ODD = 0xDD };
+    uint8_t *reg = loom->tile->reg;
+    for (int i = 0; i < loom->tile->rows; i++) {
         if (i & step)
             continue;
-        int low = tile->reg[i], high = tile->reg[i + step];
-        tile->reg[i] = (uint8_t)dnl_emit_pick(g, dnl_reg(orders[0]), low, high);
-        tile->reg[i + step] = (uint8_t)dnl_emit_pick(g, dnl_reg(orders[1]), low, high);
+        int low = reg[i], high = reg[i + step];
+        reg[i] = (uint8_t)dnl_take(g);
+        dnl_x86_vvmi(g->x, loom->weaves ? DNL_VUNPCKLPS : DNL_VSHUFPS, reg[i], low, dnl_reg(high),
+                     loom->weaves ? (int)DNL_NO_IMMEDIATE : (int)EVEN);
+        dnl_x86_vvmi(g->x, loom->weaves ? DNL_VUNPCKHPS : DNL_VSHUFPS, high, low, dnl_reg(high),
+                     loom->weaves ? (int)DNL_NO_IMMEDIATE : (int)ODD);
         dnl_give(g, low);
-        dnl_give(g, high);
-    }
-    dnl_give(g, orders[0]);
-    dnl_give(g, orders[1]);
-}
-
-/* The two steps for `step` sets, each of an odd number of registers that are `step` apart. */
-DNL_COLD static void dnl_emit_sorting(dnl_generator *g, dnl_registers *tile, int step, bool weaves)
-{
-    for (int i = 0; i < tile->rows; i++) {
-        uint32_t order[16];
-        for (int col = 0; col < 16; col++) {
-            int lane = (col * (tile->rows / step) + i / step) % 16;
-            order[weaves ? lane : col] = (uint32_t)(weaves ? col : lane);
-        }
-        int from = tile->reg[i];
-        tile->reg[i] = (uint8_t)dnl_emit_pick(g, dnl_x86_constant(g->x, order, 64), from, from);
-        dnl_give(g, from);
     }
 }
 
-DNL_COLD static void dnl_emit_blending(dnl_generator *g, dnl_registers *tile, int step, bool weaves)
+/* Takes each row from the two registers of its set, or from the one that blends have filled. */
+DNL_COLD static void dnl_emit_sorting(dnl_generator *g, const dnl_loom *loom)
 {
-    dnl_registers from = *tile;
-    int rows = tile->rows / step;
+    dnl_registers from = *loom->tile;
+    int sets = loom->sets, rows = from.rows / sets;
+    uint32_t order[DNL_MOST_WOVEN_ROWS * 16];
+    for (int i = 0; i < rows * 16; i++) {
+        int row = i % rows, apart = row * 16 + i / rows;
+        int woven = (rows == 2 ? i / 16 : row) * 16 + loom->place[i % 16];
+        order[loom->weaves ? woven : apart] = (uint32_t)(loom->weaves ? apart : woven);
+    }
+    for (int i = 0; i < from.rows; i++) {
+        int to = dnl_take(g);
+        dnl_x86_vm(g->x, DNL_VMOVUPS, to,
+                   dnl_x86_constant(g->x, &order[(size_t)(i / sets) * 16], 64));
+        if (rows == 2)
+            dnl_x86_vvv(g->x, DNL_VPERMI2PS, to, from.reg[i % sets], from.reg[i % sets + sets]);
+        else
+            dnl_x86_vvv(g->x, DNL_VPERMPS, to, to, from.reg[i]);
+        loom->tile->reg[i] = (uint8_t)to;
+    }
+    dnl_give_tile(g, &from);
+}
+
+DNL_COLD static void dnl_emit_blending(dnl_generator *g, const dnl_loom *loom)
+{
+    dnl_registers from = *loom->tile;
+    int sets = loom->sets, rows = from.rows / sets;
     for (int tooth = 0; tooth < rows; tooth++) {
         uint64_t lanes = 0;
-        for (int lane = tooth; lane < 16; lane += rows)
-            lanes |= 1U << lane;
-        dnl_emit_mask(g, DNL_MASK_COMB, tooth ? lanes : 0);
-        for (int woven = 0; woven < tile->rows; woven++) {
-            int apart = (woven / step * 16 + tooth) % rows * step + woven % step;
-            uint8_t *to = &tile->reg[weaves ? woven : apart];
-            int source = from.reg[weaves ? apart : woven], before = *to;
+        for (int i = tooth; tooth && i < 16; i += rows)
+            lanes |= 1U << loom->place[i];
+        dnl_emit_mask(g, DNL_MASK_COMB, lanes);
+        for (int woven = 0; woven < from.rows; woven++) {
+            int apart = (woven / sets * 16 + tooth) % rows * sets + woven % sets;
+            uint8_t *to = &loom->tile->reg[loom->weaves ? woven : apart];
+            int source = from.reg[loom->weaves ? apart : woven], before = *to;
             *to = (uint8_t)(tooth == 0 ? source : tooth == 1 ? dnl_take(g) : before);
             if (tooth)
                 dnl_x86_vvm(g->x, DNL_VBLENDMPS, *to, before,
                             dnl_masked(dnl_reg(source), DNL_MASK_COMB, false));
         }
     }
-    for (int i = 0; i < tile->rows; i++)
-        dnl_give(g, from.reg[i]);
+    dnl_give_tile(g, &from);
 }
 
-/* The tile has one register for each row. */
 DNL_COLD static void dnl_emit_weave(dnl_generator *g, dnl_registers *tile, bool weaves)
 {
-    int sets = tile->rows & -tile->rows;
-    for (int step = 1; !weaves && step < sets; step *= 2)
-        dnl_emit_halving(g, tile, step, false);
-    if (sets < tile->rows) {
-        (weaves ? dnl_emit_sorting : dnl_emit_blending)(g, tile, sets, weaves);
-        (weaves ? dnl_emit_blending : dnl_emit_sorting)(g, tile, sets, weaves);
-    }
-    for (int step = sets / 2; weaves && step; step /= 2)
-        dnl_emit_halving(g, tile, step, true);
+    dnl_loom loom = {tile, weaves, 1, {0}};
+    while (tile->rows / loom.sets % 2 == 0 && tile->rows / loom.sets > 2)
+        loom.sets *= 2;
+    int run = 4 / loom.sets; /* elements that stay together */
+    for (int i = 0; i < 16; i++)
+        loom.place[i] = i % run + i / run % 4 * 4 + i / run / 4 * run;
+    bool blends = tile->rows / loom.sets > 2;
+
+    for (int step = 1; !weaves && step < loom.sets; step *= 2)
+        dnl_emit_quick_halving(g, &loom, step);
+    if (blends && !weaves)
+        dnl_emit_blending(g, &loom);
+    dnl_emit_sorting(g, &loom);
+    if (blends && weaves)
+        dnl_emit_blending(g, &loom);
+    for (int step = loom.sets / 2; weaves && step; step /= 2)
+        dnl_emit_quick_halving(g, &loom, step);
 }
 
 /* Whether an operand's rows are woven: adjacent, and with no gap between columns. */
@@ -8600,8 +8657,11 @@ DNL_COLD static void dnl_emit_transposed_tile(dnl_generator *g, dnl_registers *t
 
 typedef enum dnl_convention { DNL_SYSTEM_V, DNL_WIN64 } dnl_convention;
 
+enum { DNL_MOST_SAVED = 2 + DNL_MOST_HELD };
+
 /* The registers that the kernel uses and the convention preserves. */
-static int dnl_saved_registers(const dnl_generator *g, dnl_convention convention, int saved[4])
+DNL_COLD static int dnl_saved_registers(const dnl_generator *g, dnl_convention convention,
+                                        int saved[DNL_MOST_SAVED])
 {
     int count = 0;
     if (convention == DNL_WIN64) {
@@ -8612,6 +8672,9 @@ static int dnl_saved_registers(const dnl_generator *g, dnl_convention convention
         saved[count++] = DNL_AHEAD;
         saved[count++] = DNL_AHEAD_END;
     }
+    int held[DNL_MOST_HELD];
+    for (int i = dnl_held_slots(g, held) - 1; i >= 0; i--)
+        saved[count++] = DNL_HELD + i;
     return count;
 }
 
@@ -8631,7 +8694,7 @@ DNL_COLD static dnl_label dnl_emit_entry(dnl_generator *g, dnl_convention conven
         dnl_x86_bare(x, DNL_X_INT3);
     dnl_label start = dnl_x86_here(x);
 
-    int saved[4], count = dnl_saved_registers(g, convention, saved);
+    int saved[DNL_MOST_SAVED], count = dnl_saved_registers(g, convention, saved);
     DNL_MARK(x, "entry");
     dnl_x86_m(x, DNL_X_PUSH, dnl_reg(DNL_RBP));
     dnl_x86_rm(x, DNL_X_MOV, DNL_RBP, dnl_reg(DNL_RSP));
@@ -8646,13 +8709,16 @@ DNL_COLD static dnl_label dnl_emit_entry(dnl_generator *g, dnl_convention conven
         dnl_emit_win64_vectors(g, DNL_VMOVUPS_TO);
         dnl_x86_rm(x, DNL_X_MOV, DNL_CALL, dnl_reg(DNL_RCX));
     }
+    int held[DNL_MOST_HELD];
+    for (int i = dnl_held_slots(g, held) - 1; i >= 0; i--)
+        dnl_x86_rm(x, DNL_X_MOV, DNL_HELD + i, dnl_slot_argument(held[i]));
     return start;
 }
 
 DNL_COLD static void dnl_emit_exit(dnl_generator *g, dnl_convention convention)
 {
     dnl_x86 *x = g->x;
-    int saved[4], count = dnl_saved_registers(g, convention, saved);
+    int saved[DNL_MOST_SAVED], count = dnl_saved_registers(g, convention, saved);
     DNL_MARK(x, "exit");
     dnl_x86_bare(x, DNL_X_VZEROUPPER); /* or the caller's SSE code would crawl */
     if (convention == DNL_WIN64)
@@ -9165,6 +9231,26 @@ DNL_COLD static double dnl_broadcast_cycles(const dnl_backend *backend, const dn
     return cycles;
 }
 
+/* Packing holds a whole row of B in registers. */
+DNL_COLD static bool dnl_has_room_to_pack(const dnl_backend *backend, const dnl_tile *tile,
+                                          int group)
+{
+    int vectors = tile->nr / backend->lanes;
+    return tile->mr * vectors * tile->chains + dnl_interleave_registers(group, vectors) <=
+           dnl_vector_registers(backend);
+}
+
+/* Cycles that tell tiles apart, but that their estimates leave out: a pass to interleave B, and
+ * writing dst in pieces where whole rows would make one stream. */
+DNL_COLD static double dnl_tile_handicap(const dnl_backend *backend, const dnl_product *p,
+                                         const dnl_tile *tile)
+{
+    enum { SHORT_ROW = 1000 };
+    bool needs_pass = p->b_in_rows && !tile->packs_b && tile->format.group > 1;
+    return (needs_pass ? (double)p->k * (double)p->n / backend->lanes : 0) +
+           (p->n <= SHORT_ROW ? (double)(p->m * dnl_div_up(p->n, tile->nr)) : 0);
+}
+
 /* Tries each width, with as many rows as then fit in the registers. */
 DNL_COLD static void dnl_choose_broadcast_tile(const dnl_backend *backend, const dnl_product *p,
                                                dnl_tile *best)
@@ -9181,20 +9267,19 @@ DNL_COLD static void dnl_choose_broadcast_tile(const dnl_backend *backend, const
         tile.mr = (int)dnl_min(tile.mr, p->most_rows);
 
     for (int vectors = 1; vectors <= widest; vectors++) {
-        while (dnl_broadcast_registers(tile.format, tile.mr, vectors, 1) > registers)
+        tile.nr = vectors * backend->lanes;
+        tile.chains = 1;
+        /* The first of several rows of tiles may have to pack B. */
+        while (dnl_broadcast_registers(tile.format, tile.mr, vectors, 1) > registers ||
+               (1 < tile.mr && tile.mr < p->m && !dnl_has_room_to_pack(backend, &tile, 1)))
             tile.mr--;
         if (p->woven && tile.mr < p->m)
             break;
-        tile.nr = vectors * backend->lanes;
         tile.chains = dnl_broadcast_chains(tile.format, registers, tile.mr, vectors, p->k);
         tile.cycles = dnl_broadcast_cycles(backend, p, &tile);
-        tile.packs_b = !dnl_widens_b(tile.format) &&
-                       tile.mr * vectors * tile.chains +
-                               dnl_interleave_registers(tile.format.group, vectors) <=
-                           registers;
-        double cycles = tile.cycles;
-        if (p->b_in_rows && !tile.packs_b && tile.format.group > 1)
-            cycles += (double)p->k * (double)p->n / backend->lanes; /* for a pass of its own */
+        tile.packs_b =
+            !dnl_widens_b(tile.format) && dnl_has_room_to_pack(backend, &tile, tile.format.group);
+        double cycles = tile.cycles + dnl_tile_handicap(backend, p, &tile);
         if (vectors == 1 || cycles < least) {
             least = cycles;
             *best = tile;
@@ -11938,6 +12023,19 @@ static bool dnl_joins_rows(const dnl_problem *p, const dnl_plan *plan)
            dnl_lanes_in_line(a, plan->tile.format.a, (double)p->k) < 2 * plan->lanes;
 }
 
+/* An A whose rows are adjacent is staged fastest as it lies. But a tile then reads a cache line at
+ * each step, so those must be few, or not be needed again. Only the very last chunk may be short.
+ */
+static bool dnl_stages_a_as_panels(const dnl_problem *p, const dnl_plan *plan)
+{
+    enum { FEWEST_ROWS = 5, FEW_STEPS = 64, FEW_TILES = 2 };
+    return plan->a == DNL_STAGE_BLOCKS && plan->method == DNL_METHOD_BROADCAST && !p->any_m &&
+           p->m >= FEWEST_ROWS && dnl_lines_are_adjacent(&p->a.view) &&
+           !dnl_k_is_adjacent(&p->a.view) && (plan->mc >= p->m || plan->mc % plan->chunk == 0) &&
+           (plan->kc <= (int64_t)FEW_STEPS * plan->tile.format.group ||
+            p->n <= (int64_t)FEW_TILES * plan->tile.nr);
+}
+
 /* Factors too large for L2 come slowly. */
 static double dnl_memory_cycles(const dnl_cpu *cpu, const dnl_problem *p, const dnl_plan *plan)
 {
@@ -12014,11 +12112,15 @@ DNL_COLD static bool dnl_price_method(const dnl_backend *backend, const dnl_prob
     if (plan->a == DNL_STAGE_BLOCKS)
         cycles += dnl_pack_cycles(backend, a, a->k, a->line,
                                   m * dnl_lanes_in_line(a, plan->tile.format.a, k));
-    if (plan->b == DNL_STAGE_BLOCKS && !plan->kernel_packs_b)
+    if (plan->b == DNL_STAGE_BLOCKS && !plan->kernel_packs_b) {
+        double lanes = n * dnl_lanes_in_line(b, plan->tile.format.b, k);
+        /* A panel transposes whole groups as single lanes. */
+        bool in_words = plan->tile.format.group * dnl_type_size(b->type) == 4 &&
+                        p->k % plan->tile.format.group == 0;
         cycles += method == DNL_METHOD_DOT
-                      ? dnl_pack_cycles(backend, b, b->k, b->line,
-                                        n * dnl_lanes_in_line(b, plan->tile.format.b, k))
-                      : dnl_pack_cycles(backend, b, b->line, b->k, n * k);
+                      ? dnl_pack_cycles(backend, b, b->k, b->line, lanes)
+                      : dnl_pack_cycles(backend, b, b->line, b->k, in_words ? lanes : n * k);
+    }
     double memory = dnl_memory_cycles(backend->cpu, p, plan);
     plan->waits_for_memory = memory > 1.2 * cycles;
     cycles = dnl_overlapped(cycles, memory);
@@ -12888,7 +12990,7 @@ typedef struct dnl_prepack {
     dnl_space points; /* slot A is the user's copy, and slot B the packed one */
 } dnl_prepack;
 
-static void dnl_run_prepack(const void *plan, const dnl_frame *frame)
+DNL_COLD static void dnl_run_prepack(const void *plan, const dnl_frame *frame)
 {
     const dnl_prepack *pre = (const dnl_prepack *)plan;
     for (int64_t point = 0; point < dnl_points(&pre->points, NULL); point++) {
@@ -12943,8 +13045,8 @@ DNL_COLD static dnl_view dnl_build_side(dnl_setup *s, dnl_contraction *c, const 
     side->staged = access == DNL_STAGE_BLOCKS;
     packer->block_k = side->staged ? plan->kc : p->k;
     packer->any_k = p->any_k && side->staged;
-    if (is_a) /* only a panel's k can vary, so then each chunk is one */
-        packer->width = packer->any_k ? (int)plan->chunk : 0;
+    if (is_a) /* each chunk may be a panel, and only a panel's k can vary */
+        packer->width = packer->any_k || dnl_stages_a_as_panels(p, plan) ? (int)plan->chunk : 0;
     else
         packer->width = plan->method == DNL_METHOD_DOT ? 0 : plan->tile.nr;
     packer->joined = is_a && dnl_joins_rows(p, plan) && packer->block_k == p->k;
@@ -13184,8 +13286,8 @@ static dnl_type dnl_default_dst_type(dnl_type src, const dnl_quantization *quant
 }
 
 /* A factor's scale must be the same for everything that one of its lines contributes to. */
-static bool dnl_check_constant_along(dnl_setup *s, int slot, const char *name, int from_last,
-                                     const char *direction)
+DNL_COLD static bool dnl_check_constant_along(dnl_setup *s, int slot, const char *name,
+                                              int from_last, const char *direction)
 {
     const dnl_tensor *tensor = &s->operands[slot].tensor;
     if (slot && tensor->rank >= from_last && tensor->shape[tensor->rank - from_last] > 1)
@@ -13220,7 +13322,7 @@ DNL_COLD static bool dnl_add_forward(dnl_setup *s, const dnl_forward *f, const d
     return true;
 }
 
-static bool dnl_check_matrix_quantization(dnl_setup *s, const dnl_output *out)
+DNL_COLD static bool dnl_check_matrix_quantization(dnl_setup *s, const dnl_output *out)
 {
     return dnl_check_constant_along(s, out->src_scale, "src_scale", 1, "row") &&
            dnl_check_constant_along(s, out->src_zero, "src_zero_point", 1, "row") &&

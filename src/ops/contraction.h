@@ -196,8 +196,8 @@ DNL_COLD static dnl_view dnl_build_side(dnl_setup *s, dnl_contraction *c, const 
     side->staged = access == DNL_STAGE_BLOCKS;
     packer->block_k = side->staged ? plan->kc : p->k;
     packer->any_k = p->any_k && side->staged;
-    if (is_a) /* only a panel's k can vary, so then each chunk is one */
-        packer->width = packer->any_k ? (int)plan->chunk : 0;
+    if (is_a) /* each chunk may be a panel, and only a panel's k can vary */
+        packer->width = packer->any_k || dnl_stages_a_as_panels(p, plan) ? (int)plan->chunk : 0;
     else
         packer->width = plan->method == DNL_METHOD_DOT ? 0 : plan->tile.nr;
     packer->joined = is_a && dnl_joins_rows(p, plan) && packer->block_k == p->k;

@@ -155,6 +155,19 @@ static bool dnl_joins_rows(const dnl_problem *p, const dnl_plan *plan)
            dnl_lanes_in_line(a, plan->tile.format.a, (double)p->k) < 2 * plan->lanes;
 }
 
+/* An A whose rows are adjacent is staged fastest as it lies. But a tile then reads a cache line at
+ * each step, so those must be few, or not be needed again. Only the very last chunk may be short.
+ */
+static bool dnl_stages_a_as_panels(const dnl_problem *p, const dnl_plan *plan)
+{
+    enum { FEWEST_ROWS = 5, FEW_STEPS = 64, FEW_TILES = 2 };
+    return plan->a == DNL_STAGE_BLOCKS && plan->method == DNL_METHOD_BROADCAST && !p->any_m &&
+           p->m >= FEWEST_ROWS && dnl_lines_are_adjacent(&p->a.view) &&
+           !dnl_k_is_adjacent(&p->a.view) && (plan->mc >= p->m || plan->mc % plan->chunk == 0) &&
+           (plan->kc <= (int64_t)FEW_STEPS * plan->tile.format.group ||
+            p->n <= (int64_t)FEW_TILES * plan->tile.nr);
+}
+
 /* Factors too large for L2 come slowly. */
 static double dnl_memory_cycles(const dnl_cpu *cpu, const dnl_problem *p, const dnl_plan *plan)
 {
