@@ -6763,12 +6763,12 @@ static int dnl_free_count(const dnl_generator *g)
 }
 
 /* An instruction on the low 16 bytes clears the rest. */
-static void dnl_emit_zero(dnl_generator *g, int reg)
+DNL_COLD static void dnl_emit_zero(dnl_generator *g, int reg)
 {
     dnl_x86_vvm(g->x, DNL_VXORPS, reg, reg, dnl_sized(dnl_reg(reg), 16));
 }
 
-static int dnl_take_zero(dnl_generator *g)
+DNL_COLD static int dnl_take_zero(dnl_generator *g)
 {
     int reg = dnl_take(g);
     dnl_emit_zero(g, reg);
@@ -6850,7 +6850,7 @@ typedef struct dnl_loop {
     dnl_label skip, top;
 } dnl_loop;
 
-static dnl_loop dnl_emit_loop(dnl_generator *g, int counter, dnl_rm count)
+DNL_COLD static dnl_loop dnl_emit_loop(dnl_generator *g, int counter, dnl_rm count)
 {
     dnl_loop loop = {counter, 0, 0};
     dnl_x86_rm(g->x, DNL_X_MOV, counter, count);
@@ -6860,14 +6860,14 @@ static dnl_loop dnl_emit_loop(dnl_generator *g, int counter, dnl_rm count)
 }
 
 /* A loop that runs `count` times, at least once. */
-static dnl_loop dnl_emit_fixed_loop(dnl_generator *g, int counter, int64_t count)
+DNL_COLD static dnl_loop dnl_emit_fixed_loop(dnl_generator *g, int counter, int64_t count)
 {
     dnl_x86_ri(g->x, DNL_X_MOV_I, counter, count);
     dnl_loop loop = {counter, 0, dnl_x86_here(g->x)};
     return loop;
 }
 
-static void dnl_emit_loop_end(dnl_generator *g, dnl_loop loop)
+DNL_COLD static void dnl_emit_loop_end(dnl_generator *g, dnl_loop loop)
 {
     dnl_x86_ri(g->x, DNL_X_SUB_I, loop.counter, 1);
     dnl_x86_jump(g->x, DNL_IF_NOT_ZERO, loop.top);
@@ -6915,7 +6915,7 @@ static int dnl_tail_mask(const dnl_generator *g, int count)
     return count == g->desc->cols % g->lanes ? DNL_MASK_COLS : DNL_MASK_K;
 }
 
-static void dnl_emit_mask(dnl_generator *g, int mask, uint64_t bits)
+DNL_COLD static void dnl_emit_mask(dnl_generator *g, int mask, uint64_t bits)
 {
     if (bits && dnl_is_avx512(g))
         dnl_x86_vm(g->x, DNL_KMOVQ, mask, dnl_sized(dnl_x86_constant(g->x, &bits, 8), 16));
@@ -6934,7 +6934,7 @@ static void dnl_emit_tail_mask(dnl_generator *g, int mask, int64_t count)
 
 /* The span as an AVX-512 operand, for lanes of `lane` bytes. It gets the narrowest vector that will
  * do, since even masked lanes pay for crossing a cache line. */
-static dnl_rm dnl_narrowest(const dnl_generator *g, dnl_span span, int lane, bool zeroing)
+DNL_COLD static dnl_rm dnl_narrowest(const dnl_generator *g, dnl_span span, int lane, bool zeroing)
 {
     int bytes = span.count * lane, width = bytes <= 16 ? 16 : bytes <= 32 ? 32 : 64;
     int mask = bytes == width ? 0 : dnl_tail_mask(g, span.count);
@@ -7774,7 +7774,7 @@ static int dnl_multiply_registers(dnl_format format)
 }
 
 /* The vector instructions in one step of a tile. */
-static double dnl_step_instructions(dnl_format format, int rows, int vectors)
+DNL_COLD static double dnl_step_instructions(dnl_format format, int rows, int vectors)
 {
     double widening = !dnl_widens_b(format) ? 0 : dnl_is_fp8(format.b) ? 5 : 2;
     return vectors * (rows * (format.a == DNL_S16 ? 2 : 1) + widening);
@@ -7888,7 +7888,7 @@ DNL_COLD static bool dnl_writes_out(const dnl_generator *g, const dnl_walk *walk
     bool one_stream = !g->packing && desc->layout[DNL_SLOT_B].padded && desc->b_panel < PAGE;
     return from_l2 && !one_stream && desc->batch == DNL_BATCH_SINGLE && desc->rows <= FEW_ROWS &&
            desc->cols >= (int64_t)FEWEST_TILES * desc->nr &&
-           (double)walk->steps * step <= (int)MOST_INSTRUCTIONS / (desc->resumes ? 4 : 1);
+           (double)walk->steps * step * (desc->resumes ? 4 : 1) <= (int)MOST_INSTRUCTIONS;
 }
 
 /* Returns how many steps DNL_A and DNL_B have moved on. The others were reached by offsets. */
@@ -8066,7 +8066,7 @@ DNL_COLD static void dnl_emit_source_vectors(dnl_generator *g, const dnl_chains 
 
 /* A[row][k] in every lane. A group that ends early is read with what comes before it, and shifted.
  */
-static dnl_rm dnl_emit_a(dnl_generator *g, int row, int k, int depth, bool inside)
+DNL_COLD static dnl_rm dnl_emit_a(dnl_generator *g, int row, int k, int depth, bool inside)
 {
     const dnl_layout *a = &g->desc->layout[DNL_SLOT_A];
     int missing = a->padded ? 0 : 4 - 4 * depth / g->desc->format.group; /* bytes */
@@ -8163,7 +8163,7 @@ DNL_COLD static void dnl_emit_terms(dnl_generator *g, const dnl_walk *walk)
 
 /* The registers that a tile needs: its sums, its shorter side, one of the other, and the step's
  * own. */
-static int dnl_broadcast_registers(dnl_format format, int rows, int vectors, int chains)
+DNL_COLD static int dnl_broadcast_registers(dnl_format format, int rows, int vectors, int chains)
 {
     return rows * vectors * chains + (int)dnl_min(rows, vectors) + 1 +
            dnl_multiply_registers(format);
@@ -8915,7 +8915,8 @@ DNL_COLD static void dnl_emit_across(dnl_lowering *epilogue, int rows, int width
 }
 
 /* Downward, `height` rows at a time, for as long as they fit in the call's rows. */
-static void dnl_emit_down(dnl_lowering *epilogue, int height, int cols, dnl_loop_body *body)
+DNL_COLD static void dnl_emit_down(dnl_lowering *epilogue, int height, int cols,
+                                   dnl_loop_body *body)
 {
     dnl_x86 *x = epilogue->g->x;
     if (height > epilogue->g->desc->rows)
@@ -9206,8 +9207,8 @@ static double dnl_turning_cycles(const dnl_backend *backend, const dnl_product *
     return p->woven ? 6 + rows * (1 + 7 * shuffle) : backend->lanes * (1 + 3 * shuffle);
 }
 
-static double dnl_broadcast_tile_cycles(const dnl_backend *backend, const dnl_product *p,
-                                        const dnl_tile *tile, int rows, int vectors)
+DNL_COLD static double dnl_broadcast_tile_cycles(const dnl_backend *backend, const dnl_product *p,
+                                                 const dnl_tile *tile, int rows, int vectors)
 {
     if (rows == 0 || vectors == 0)
         return 0;
@@ -11752,8 +11753,9 @@ DNL_COLD static void dnl_write_pack_program(dnl_program *p, const dnl_packer *pa
 }
 
 /* `desc` has the kernel's size and layouts. */
-static void dnl_build_pack_kernel(dnl_backend *backend, const dnl_packer *p, dnl_kernel_desc *desc,
-                                  int group, int count, dnl_kernel *kernel)
+DNL_COLD static void dnl_build_pack_kernel(dnl_backend *backend, const dnl_packer *p,
+                                           dnl_kernel_desc *desc, int group, int count,
+                                           dnl_kernel *kernel)
 {
     const dnl_layout *from = &desc->layout[DNL_SLOT_A];
     int size = dnl_type_size(p->from.type), word = group * size;
@@ -11938,7 +11940,7 @@ static inline int64_t dnl_factor_bytes(const dnl_factor *f, int64_t lines, int64
 }
 
 /* Whether the kernels need no padding along k. */
-static bool dnl_takes_k(const dnl_problem *p, const dnl_tile *tile)
+DNL_COLD static bool dnl_takes_k(const dnl_problem *p, const dnl_tile *tile)
 {
     int granule = dnl_granule(tile);
     return !(p->any_k && granule > 1) &&
@@ -11946,7 +11948,7 @@ static bool dnl_takes_k(const dnl_problem *p, const dnl_tile *tile)
 }
 
 /* The k to tell a kernel that multiplies so much of it. */
-static int64_t dnl_kernel_k(const dnl_plan *plan, int64_t k)
+DNL_COLD static int64_t dnl_kernel_k(const dnl_plan *plan, int64_t k)
 {
     return plan->pads_k ? dnl_round_up(k, dnl_granule(&plan->tile)) : k;
 }
@@ -11957,8 +11959,8 @@ static bool dnl_reads_lines(const dnl_plan *plan, const dnl_view *view, dnl_type
     return view->type == type && dnl_k_is_adjacent(view) && !plan->pads_k;
 }
 
-static dnl_access dnl_choose_a_access(const dnl_cpu *cpu, const dnl_problem *p,
-                                      const dnl_plan *plan)
+DNL_COLD static dnl_access dnl_choose_a_access(const dnl_cpu *cpu, const dnl_problem *p,
+                                               const dnl_plan *plan)
 {
     const dnl_view *a = &p->a.view;
     dnl_format format = plan->tile.format;
@@ -11975,8 +11977,8 @@ static dnl_access dnl_choose_a_access(const dnl_cpu *cpu, const dnl_problem *p,
     return compact || p->n <= plan->tile.nr ? DNL_READ_IN_PLACE : DNL_STAGE_BLOCKS;
 }
 
-static dnl_access dnl_choose_b_access(const dnl_cpu *cpu, const dnl_problem *p,
-                                      const dnl_plan *plan)
+DNL_COLD static dnl_access dnl_choose_b_access(const dnl_cpu *cpu, const dnl_problem *p,
+                                               const dnl_plan *plan)
 {
     const dnl_view *b = &p->b.view;
     dnl_format format = plan->tile.format;
@@ -11997,8 +11999,8 @@ static dnl_access dnl_choose_b_access(const dnl_cpu *cpu, const dnl_problem *p,
 }
 
 /* `along` is the source's stride in the direction of the packed vectors, and `across` the other. */
-static double dnl_pack_cycles(const dnl_backend *backend, const dnl_view *view, int64_t along,
-                              int64_t across, double elements)
+DNL_COLD static double dnl_pack_cycles(const dnl_backend *backend, const dnl_view *view,
+                                       int64_t along, int64_t across, double elements)
 {
     const double call = 40, copy = 2, transposition = 5;
     int size = dnl_type_size(view->type);
@@ -12015,7 +12017,7 @@ static inline double dnl_lanes_in_line(const dnl_view *view, dnl_type type, doub
 }
 
 /* Whether A's rows are better packed as one run, since each would leave many lanes empty. */
-static bool dnl_joins_rows(const dnl_problem *p, const dnl_plan *plan)
+DNL_COLD static bool dnl_joins_rows(const dnl_problem *p, const dnl_plan *plan)
 {
     const dnl_view *a = &p->a.view;
     return plan->method == DNL_METHOD_BROADCAST && dnl_k_is_adjacent(a) && a->line == p->k * a->k &&
@@ -12026,7 +12028,7 @@ static bool dnl_joins_rows(const dnl_problem *p, const dnl_plan *plan)
 /* An A whose rows are adjacent is staged fastest as it lies. But a tile then reads a cache line at
  * each step, so those must be few, or not be needed again. Only the very last chunk may be short.
  */
-static bool dnl_stages_a_as_panels(const dnl_problem *p, const dnl_plan *plan)
+DNL_COLD static bool dnl_stages_a_as_panels(const dnl_problem *p, const dnl_plan *plan)
 {
     enum { FEWEST_ROWS = 5, FEW_STEPS = 64, FEW_TILES = 2 };
     return plan->a == DNL_STAGE_BLOCKS && plan->method == DNL_METHOD_BROADCAST && !p->any_m &&
@@ -12861,7 +12863,8 @@ static void dnl_run_contraction(const void *plan, const dnl_frame *frame)
 
 /* The best of the dimensions of one kind along which the slot `still` does not move, or -1. A
  * dynamic one must be taken. Otherwise long is good, and dense in the slot `dense` is better. */
-static int dnl_best_dim(const dnl_space *space, bool reduced, int still, int dense, int size)
+DNL_COLD static int dnl_best_dim(const dnl_space *space, bool reduced, int still, int dense,
+                                 int size)
 {
     int best = -1;
     int64_t best_score = -1;
@@ -13206,8 +13209,8 @@ DNL_COLD static void dnl_add_driver(dnl_setup *s, dnl_contraction *c, const dnl_
     dnl_add_single_call(s, bare ? &c->kernels[0][p->k == 0][1] : &c->whole, c->route, &c->m);
 }
 
-static void dnl_build_contraction(dnl_setup *s, dnl_contraction *c, const dnl_problem *p,
-                                  const dnl_output *out)
+DNL_COLD static void dnl_build_contraction(dnl_setup *s, dnl_contraction *c, const dnl_problem *p,
+                                           const dnl_output *out)
 {
     dnl_program program;
     dnl_kernel_desc desc;
@@ -13233,8 +13236,9 @@ DNL_COLD static double dnl_price_contraction(dnl_setup *s, dnl_space space, dnl_
 }
 
 /* Plans a contraction, or returns null if there is nothing to do. dnl_build_contraction adds it. */
-static dnl_contraction *dnl_plan_contraction(dnl_setup *s, dnl_space *space, dnl_route route,
-                                             const dnl_output *out, dnl_problem *p)
+DNL_COLD static dnl_contraction *dnl_plan_contraction(dnl_setup *s, dnl_space *space,
+                                                      dnl_route route, const dnl_output *out,
+                                                      dnl_problem *p)
 {
     dnl_contraction *c = dnl_simplify(space) ? (dnl_contraction *)dnl_keep(s, sizeof *c) : NULL;
     if (!c)

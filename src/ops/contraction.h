@@ -12,7 +12,8 @@
 
 /* The best of the dimensions of one kind along which the slot `still` does not move, or -1. A
  * dynamic one must be taken. Otherwise long is good, and dense in the slot `dense` is better. */
-static int dnl_best_dim(const dnl_space *space, bool reduced, int still, int dense, int size)
+DNL_COLD static int dnl_best_dim(const dnl_space *space, bool reduced, int still, int dense,
+                                 int size)
 {
     int best = -1;
     int64_t best_score = -1;
@@ -357,8 +358,8 @@ DNL_COLD static void dnl_add_driver(dnl_setup *s, dnl_contraction *c, const dnl_
     dnl_add_single_call(s, bare ? &c->kernels[0][p->k == 0][1] : &c->whole, c->route, &c->m);
 }
 
-static void dnl_build_contraction(dnl_setup *s, dnl_contraction *c, const dnl_problem *p,
-                                  const dnl_output *out)
+DNL_COLD static void dnl_build_contraction(dnl_setup *s, dnl_contraction *c, const dnl_problem *p,
+                                           const dnl_output *out)
 {
     dnl_program program;
     dnl_kernel_desc desc;
@@ -384,8 +385,9 @@ DNL_COLD static double dnl_price_contraction(dnl_setup *s, dnl_space space, dnl_
 }
 
 /* Plans a contraction, or returns null if there is nothing to do. dnl_build_contraction adds it. */
-static dnl_contraction *dnl_plan_contraction(dnl_setup *s, dnl_space *space, dnl_route route,
-                                             const dnl_output *out, dnl_problem *p)
+DNL_COLD static dnl_contraction *dnl_plan_contraction(dnl_setup *s, dnl_space *space,
+                                                      dnl_route route, const dnl_output *out,
+                                                      dnl_problem *p)
 {
     dnl_contraction *c = dnl_simplify(space) ? (dnl_contraction *)dnl_keep(s, sizeof *c) : NULL;
     if (!c)

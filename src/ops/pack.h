@@ -201,8 +201,9 @@ DNL_COLD static void dnl_write_pack_program(dnl_program *p, const dnl_packer *pa
 }
 
 /* `desc` has the kernel's size and layouts. */
-static void dnl_build_pack_kernel(dnl_backend *backend, const dnl_packer *p, dnl_kernel_desc *desc,
-                                  int group, int count, dnl_kernel *kernel)
+DNL_COLD static void dnl_build_pack_kernel(dnl_backend *backend, const dnl_packer *p,
+                                           dnl_kernel_desc *desc, int group, int count,
+                                           dnl_kernel *kernel)
 {
     const dnl_layout *from = &desc->layout[DNL_SLOT_A];
     int size = dnl_type_size(p->from.type), word = group * size;

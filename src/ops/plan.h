@@ -70,7 +70,7 @@ static inline int64_t dnl_factor_bytes(const dnl_factor *f, int64_t lines, int64
 }
 
 /* Whether the kernels need no padding along k. */
-static bool dnl_takes_k(const dnl_problem *p, const dnl_tile *tile)
+DNL_COLD static bool dnl_takes_k(const dnl_problem *p, const dnl_tile *tile)
 {
     int granule = dnl_granule(tile);
     return !(p->any_k && granule > 1) &&
@@ -78,7 +78,7 @@ static bool dnl_takes_k(const dnl_problem *p, const dnl_tile *tile)
 }
 
 /* The k to tell a kernel that multiplies so much of it. */
-static int64_t dnl_kernel_k(const dnl_plan *plan, int64_t k)
+DNL_COLD static int64_t dnl_kernel_k(const dnl_plan *plan, int64_t k)
 {
     return plan->pads_k ? dnl_round_up(k, dnl_granule(&plan->tile)) : k;
 }
@@ -89,8 +89,8 @@ static bool dnl_reads_lines(const dnl_plan *plan, const dnl_view *view, dnl_type
     return view->type == type && dnl_k_is_adjacent(view) && !plan->pads_k;
 }
 
-static dnl_access dnl_choose_a_access(const dnl_cpu *cpu, const dnl_problem *p,
-                                      const dnl_plan *plan)
+DNL_COLD static dnl_access dnl_choose_a_access(const dnl_cpu *cpu, const dnl_problem *p,
+                                               const dnl_plan *plan)
 {
     const dnl_view *a = &p->a.view;
     dnl_format format = plan->tile.format;
@@ -107,8 +107,8 @@ static dnl_access dnl_choose_a_access(const dnl_cpu *cpu, const dnl_problem *p,
     return compact || p->n <= plan->tile.nr ? DNL_READ_IN_PLACE : DNL_STAGE_BLOCKS;
 }
 
-static dnl_access dnl_choose_b_access(const dnl_cpu *cpu, const dnl_problem *p,
-                                      const dnl_plan *plan)
+DNL_COLD static dnl_access dnl_choose_b_access(const dnl_cpu *cpu, const dnl_problem *p,
+                                               const dnl_plan *plan)
 {
     const dnl_view *b = &p->b.view;
     dnl_format format = plan->tile.format;
@@ -129,8 +129,8 @@ static dnl_access dnl_choose_b_access(const dnl_cpu *cpu, const dnl_problem *p,
 }
 
 /* `along` is the source's stride in the direction of the packed vectors, and `across` the other. */
-static double dnl_pack_cycles(const dnl_backend *backend, const dnl_view *view, int64_t along,
-                              int64_t across, double elements)
+DNL_COLD static double dnl_pack_cycles(const dnl_backend *backend, const dnl_view *view,
+                                       int64_t along, int64_t across, double elements)
 {
     const double call = 40, copy = 2, transposition = 5;
     int size = dnl_type_size(view->type);
@@ -147,7 +147,7 @@ static inline double dnl_lanes_in_line(const dnl_view *view, dnl_type type, doub
 }
 
 /* Whether A's rows are better packed as one run, since each would leave many lanes empty. */
-static bool dnl_joins_rows(const dnl_problem *p, const dnl_plan *plan)
+DNL_COLD static bool dnl_joins_rows(const dnl_problem *p, const dnl_plan *plan)
 {
     const dnl_view *a = &p->a.view;
     return plan->method == DNL_METHOD_BROADCAST && dnl_k_is_adjacent(a) && a->line == p->k * a->k &&
@@ -158,7 +158,7 @@ static bool dnl_joins_rows(const dnl_problem *p, const dnl_plan *plan)
 /* An A whose rows are adjacent is staged fastest as it lies. But a tile then reads a cache line at
  * each step, so those must be few, or not be needed again. Only the very last chunk may be short.
  */
-static bool dnl_stages_a_as_panels(const dnl_problem *p, const dnl_plan *plan)
+DNL_COLD static bool dnl_stages_a_as_panels(const dnl_problem *p, const dnl_plan *plan)
 {
     enum { FEWEST_ROWS = 5, FEW_STEPS = 64, FEW_TILES = 2 };
     return plan->a == DNL_STAGE_BLOCKS && plan->method == DNL_METHOD_BROADCAST && !p->any_m &&

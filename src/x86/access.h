@@ -34,7 +34,7 @@ static int dnl_tail_mask(const dnl_generator *g, int count)
     return count == g->desc->cols % g->lanes ? DNL_MASK_COLS : DNL_MASK_K;
 }
 
-static void dnl_emit_mask(dnl_generator *g, int mask, uint64_t bits)
+DNL_COLD static void dnl_emit_mask(dnl_generator *g, int mask, uint64_t bits)
 {
     if (bits && dnl_is_avx512(g))
         dnl_x86_vm(g->x, DNL_KMOVQ, mask, dnl_sized(dnl_x86_constant(g->x, &bits, 8), 16));
@@ -53,7 +53,7 @@ static void dnl_emit_tail_mask(dnl_generator *g, int mask, int64_t count)
 
 /* The span as an AVX-512 operand, for lanes of `lane` bytes. It gets the narrowest vector that will
  * do, since even masked lanes pay for crossing a cache line. */
-static dnl_rm dnl_narrowest(const dnl_generator *g, dnl_span span, int lane, bool zeroing)
+DNL_COLD static dnl_rm dnl_narrowest(const dnl_generator *g, dnl_span span, int lane, bool zeroing)
 {
     int bytes = span.count * lane, width = bytes <= 16 ? 16 : bytes <= 32 ? 32 : 64;
     int mask = bytes == width ? 0 : dnl_tail_mask(g, span.count);

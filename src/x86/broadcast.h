@@ -47,7 +47,7 @@ DNL_COLD static void dnl_emit_source_vectors(dnl_generator *g, const dnl_chains 
 
 /* A[row][k] in every lane. A group that ends early is read with what comes before it, and shifted.
  */
-static dnl_rm dnl_emit_a(dnl_generator *g, int row, int k, int depth, bool inside)
+DNL_COLD static dnl_rm dnl_emit_a(dnl_generator *g, int row, int k, int depth, bool inside)
 {
     const dnl_layout *a = &g->desc->layout[DNL_SLOT_A];
     int missing = a->padded ? 0 : 4 - 4 * depth / g->desc->format.group; /* bytes */
@@ -144,7 +144,7 @@ DNL_COLD static void dnl_emit_terms(dnl_generator *g, const dnl_walk *walk)
 
 /* The registers that a tile needs: its sums, its shorter side, one of the other, and the step's
  * own. */
-static int dnl_broadcast_registers(dnl_format format, int rows, int vectors, int chains)
+DNL_COLD static int dnl_broadcast_registers(dnl_format format, int rows, int vectors, int chains)
 {
     return rows * vectors * chains + (int)dnl_min(rows, vectors) + 1 +
            dnl_multiply_registers(format);

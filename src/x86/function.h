@@ -76,7 +76,8 @@ DNL_COLD static void dnl_emit_across(dnl_lowering *epilogue, int rows, int width
 }
 
 /* Downward, `height` rows at a time, for as long as they fit in the call's rows. */
-static void dnl_emit_down(dnl_lowering *epilogue, int height, int cols, dnl_loop_body *body)
+DNL_COLD static void dnl_emit_down(dnl_lowering *epilogue, int height, int cols,
+                                   dnl_loop_body *body)
 {
     dnl_x86 *x = epilogue->g->x;
     if (height > epilogue->g->desc->rows)

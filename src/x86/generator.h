@@ -110,12 +110,12 @@ static int dnl_free_count(const dnl_generator *g)
 }
 
 /* An instruction on the low 16 bytes clears the rest. */
-static void dnl_emit_zero(dnl_generator *g, int reg)
+DNL_COLD static void dnl_emit_zero(dnl_generator *g, int reg)
 {
     dnl_x86_vvm(g->x, DNL_VXORPS, reg, reg, dnl_sized(dnl_reg(reg), 16));
 }
 
-static int dnl_take_zero(dnl_generator *g)
+DNL_COLD static int dnl_take_zero(dnl_generator *g)
 {
     int reg = dnl_take(g);
     dnl_emit_zero(g, reg);
@@ -197,7 +197,7 @@ typedef struct dnl_loop {
     dnl_label skip, top;
 } dnl_loop;
 
-static dnl_loop dnl_emit_loop(dnl_generator *g, int counter, dnl_rm count)
+DNL_COLD static dnl_loop dnl_emit_loop(dnl_generator *g, int counter, dnl_rm count)
 {
     dnl_loop loop = {counter, 0, 0};
     dnl_x86_rm(g->x, DNL_X_MOV, counter, count);
@@ -207,14 +207,14 @@ static dnl_loop dnl_emit_loop(dnl_generator *g, int counter, dnl_rm count)
 }
 
 /* A loop that runs `count` times, at least once. */
-static dnl_loop dnl_emit_fixed_loop(dnl_generator *g, int counter, int64_t count)
+DNL_COLD static dnl_loop dnl_emit_fixed_loop(dnl_generator *g, int counter, int64_t count)
 {
     dnl_x86_ri(g->x, DNL_X_MOV_I, counter, count);
     dnl_loop loop = {counter, 0, dnl_x86_here(g->x)};
     return loop;
 }
 
-static void dnl_emit_loop_end(dnl_generator *g, dnl_loop loop)
+DNL_COLD static void dnl_emit_loop_end(dnl_generator *g, dnl_loop loop)
 {
     dnl_x86_ri(g->x, DNL_X_SUB_I, loop.counter, 1);
     dnl_x86_jump(g->x, DNL_IF_NOT_ZERO, loop.top);

@@ -47,7 +47,7 @@ static int dnl_multiply_registers(dnl_format format)
 }
 
 /* The vector instructions in one step of a tile. */
-static double dnl_step_instructions(dnl_format format, int rows, int vectors)
+DNL_COLD static double dnl_step_instructions(dnl_format format, int rows, int vectors)
 {
     double widening = !dnl_widens_b(format) ? 0 : dnl_is_fp8(format.b) ? 5 : 2;
     return vectors * (rows * (format.a == DNL_S16 ? 2 : 1) + widening);
@@ -161,7 +161,7 @@ DNL_COLD static bool dnl_writes_out(const dnl_generator *g, const dnl_walk *walk
     bool one_stream = !g->packing && desc->layout[DNL_SLOT_B].padded && desc->b_panel < PAGE;
     return from_l2 && !one_stream && desc->batch == DNL_BATCH_SINGLE && desc->rows <= FEW_ROWS &&
            desc->cols >= (int64_t)FEWEST_TILES * desc->nr &&
-           (double)walk->steps * step <= (int)MOST_INSTRUCTIONS / (desc->resumes ? 4 : 1);
+           (double)walk->steps * step * (desc->resumes ? 4 : 1) <= (int)MOST_INSTRUCTIONS;
 }
 
 /* Returns how many steps DNL_A and DNL_B have moved on. The others were reached by offsets. */

@@ -100,8 +100,8 @@ static double dnl_turning_cycles(const dnl_backend *backend, const dnl_product *
     return p->woven ? 6 + rows * (1 + 7 * shuffle) : backend->lanes * (1 + 3 * shuffle);
 }
 
-static double dnl_broadcast_tile_cycles(const dnl_backend *backend, const dnl_product *p,
-                                        const dnl_tile *tile, int rows, int vectors)
+DNL_COLD static double dnl_broadcast_tile_cycles(const dnl_backend *backend, const dnl_product *p,
+                                                 const dnl_tile *tile, int rows, int vectors)
 {
     if (rows == 0 || vectors == 0)
         return 0;
