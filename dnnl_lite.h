@@ -14680,7 +14680,7 @@ static void dnl_run_unroller(const void *plan, const dnl_frame *frame)
                &job);
 }
 
-static dnl_unrolled dnl_src_as_matrix(const dnl_conv_problem *p)
+DNL_COLD static dnl_unrolled dnl_src_as_matrix(const dnl_conv_problem *p)
 {
     dnl_unrolled matrix = {p->batch.stride[DNL_SLOT_A], {0}, p->src_channel, {0}};
     for (int i = 0; i < DNL_AXES; i++)
@@ -18193,8 +18193,8 @@ DNL_COLD static int64_t dnl_tasks_a_split(const dnl_gradient *g)
 }
 
 /* Has the block prefetch its outputs of box `number`, and the last of a task's blocks its src. */
-static void dnl_look_at_next_box(const dnl_conv_job *job, int64_t number, bool with_src,
-                                 dnl_gradient_block *block)
+DNL_COLD static void dnl_look_at_next_box(const dnl_conv_job *job, int64_t number, bool with_src,
+                                          dnl_gradient_block *block)
 {
     const dnl_conv_problem *p = &job->c->problem;
     dnl_box box = dnl_locate_box(job, number);
@@ -18301,7 +18301,7 @@ DNL_COLD static double dnl_bytes_a_pixel(const dnl_conv_problem *p)
 }
 
 /* Whether every window along an axis lies inside src. */
-static inline bool dnl_meets_no_padding(const dnl_axis *axis)
+DNL_COLD static bool dnl_meets_no_padding(const dnl_axis *axis)
 {
     return axis->pad == 0 && dnl_patch_extent(axis, false, axis->out) <= axis->in;
 }
@@ -18351,7 +18351,7 @@ static inline bool dnl_weights_go_by_input(const dnl_conv_problem *p)
 }
 
 /* The sums are then [input][tap][output], and dense weights are their plain transpose. */
-static inline bool dnl_sums_go_by_input(const dnl_gradient *g)
+DNL_COLD static bool dnl_sums_go_by_input(const dnl_gradient *g)
 {
     return !g->swapped && g->terms.k == g->inputs && dnl_weights_go_by_input(&g->base.problem);
 }
@@ -18832,7 +18832,7 @@ static void dnl_add_depthwise_box(const dnl_gradient *g, const dnl_gradient_bloc
 }
 
 /* The bytes of src that a piece spans. */
-static inline double dnl_piece_span(const dnl_depthwise_gradient *d)
+DNL_COLD static double dnl_piece_span(const dnl_depthwise_gradient *d)
 {
     const dnl_axis *x = &d->base.base.problem.axis[DNL_X];
     return (double)(dnl_patch_extent(x, false, d->piece) + x->pad) * (double)x->src_stride +
@@ -19256,8 +19256,8 @@ DNL_COLD static void dnl_build_measure(dnl_setup *s, dnl_gradient_factor *f)
 }
 
 /* `f` has the source's side of its layout. Returns the bytes that it needs between passes. */
-static int64_t dnl_build_gradient_factor(dnl_setup *s, dnl_winograd_gradient *w,
-                                         dnl_gradient_factor *f)
+DNL_COLD static int64_t dnl_build_gradient_factor(dnl_setup *s, dnl_winograd_gradient *w,
+                                                  dnl_gradient_factor *f)
 {
     dnl_convolver *c = &w->base.base;
     dnl_spreading *layout = &f->layout;
@@ -20226,8 +20226,8 @@ DNL_COLD static dnl_gradient *dnl_add_gradient(dnl_setup *s, const dnl_convolver
 
 /* Adds the stage that moves a gradient's sums, from `offset` on, to route.dst. The space has their
  * strides as slot A's. */
-static void dnl_deliver_gradient(dnl_setup *s, const dnl_gradient *g, int64_t offset,
-                                 dnl_space *space, dnl_route route, const dnl_output *out)
+DNL_COLD static void dnl_deliver_gradient(dnl_setup *s, const dnl_gradient *g, int64_t offset,
+                                          dnl_space *space, dnl_route route, const dnl_output *out)
 {
     route.a = route.b = dnl_add_slot(s, DNL_FROM_SCRATCH, DNL_NO_FIELD);
     s->op->bindings[route.a].scratch_offset = s->op->bindings[g->sums_slot].scratch_offset + offset;
@@ -20255,8 +20255,8 @@ DNL_COLD static void dnl_gradient_space(const dnl_gradient *g, dnl_space *space)
 
 /* The forward problem from the slot `wide` to the slot `narrow`, for a gradient to read
  * them both. */
-static void dnl_pose_gradient(const dnl_setup *s, const dnl_conv_layer *layer, int wide, int narrow,
-                              dnl_conv_problem *p)
+DNL_COLD static void dnl_pose_gradient(const dnl_setup *s, const dnl_conv_layer *layer, int wide,
+                                       int narrow, dnl_conv_problem *p)
 {
     dnl_space space;
     dnl_start_space(&space, &s->operands[narrow].tensor);

@@ -160,8 +160,8 @@ DNL_COLD static int64_t dnl_tasks_a_split(const dnl_gradient *g)
 }
 
 /* Has the block prefetch its outputs of box `number`, and the last of a task's blocks its src. */
-static void dnl_look_at_next_box(const dnl_conv_job *job, int64_t number, bool with_src,
-                                 dnl_gradient_block *block)
+DNL_COLD static void dnl_look_at_next_box(const dnl_conv_job *job, int64_t number, bool with_src,
+                                          dnl_gradient_block *block)
 {
     const dnl_conv_problem *p = &job->c->problem;
     dnl_box box = dnl_locate_box(job, number);

@@ -87,7 +87,7 @@ static void dnl_add_depthwise_box(const dnl_gradient *g, const dnl_gradient_bloc
 }
 
 /* The bytes of src that a piece spans. */
-static inline double dnl_piece_span(const dnl_depthwise_gradient *d)
+DNL_COLD static double dnl_piece_span(const dnl_depthwise_gradient *d)
 {
     const dnl_axis *x = &d->base.base.problem.axis[DNL_X];
     return (double)(dnl_patch_extent(x, false, d->piece) + x->pad) * (double)x->src_stride +

@@ -25,7 +25,7 @@ DNL_COLD static double dnl_bytes_a_pixel(const dnl_conv_problem *p)
 }
 
 /* Whether every window along an axis lies inside src. */
-static inline bool dnl_meets_no_padding(const dnl_axis *axis)
+DNL_COLD static bool dnl_meets_no_padding(const dnl_axis *axis)
 {
     return axis->pad == 0 && dnl_patch_extent(axis, false, axis->out) <= axis->in;
 }
@@ -75,7 +75,7 @@ static inline bool dnl_weights_go_by_input(const dnl_conv_problem *p)
 }
 
 /* The sums are then [input][tap][output], and dense weights are their plain transpose. */
-static inline bool dnl_sums_go_by_input(const dnl_gradient *g)
+DNL_COLD static bool dnl_sums_go_by_input(const dnl_gradient *g)
 {
     return !g->swapped && g->terms.k == g->inputs && dnl_weights_go_by_input(&g->base.problem);
 }

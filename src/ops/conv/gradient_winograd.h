@@ -241,8 +241,8 @@ DNL_COLD static void dnl_build_measure(dnl_setup *s, dnl_gradient_factor *f)
 }
 
 /* `f` has the source's side of its layout. Returns the bytes that it needs between passes. */
-static int64_t dnl_build_gradient_factor(dnl_setup *s, dnl_winograd_gradient *w,
-                                         dnl_gradient_factor *f)
+DNL_COLD static int64_t dnl_build_gradient_factor(dnl_setup *s, dnl_winograd_gradient *w,
+                                                  dnl_gradient_factor *f)
 {
     dnl_convolver *c = &w->base.base;
     dnl_spreading *layout = &f->layout;

@@ -64,7 +64,7 @@ static void dnl_run_unroller(const void *plan, const dnl_frame *frame)
                &job);
 }
 
-static dnl_unrolled dnl_src_as_matrix(const dnl_conv_problem *p)
+DNL_COLD static dnl_unrolled dnl_src_as_matrix(const dnl_conv_problem *p)
 {
     dnl_unrolled matrix = {p->batch.stride[DNL_SLOT_A], {0}, p->src_channel, {0}};
     for (int i = 0; i < DNL_AXES; i++)

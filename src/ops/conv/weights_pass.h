@@ -52,8 +52,8 @@ DNL_COLD static dnl_gradient *dnl_add_gradient(dnl_setup *s, const dnl_convolver
 
 /* Adds the stage that moves a gradient's sums, from `offset` on, to route.dst. The space has their
  * strides as slot A's. */
-static void dnl_deliver_gradient(dnl_setup *s, const dnl_gradient *g, int64_t offset,
-                                 dnl_space *space, dnl_route route, const dnl_output *out)
+DNL_COLD static void dnl_deliver_gradient(dnl_setup *s, const dnl_gradient *g, int64_t offset,
+                                          dnl_space *space, dnl_route route, const dnl_output *out)
 {
     route.a = route.b = dnl_add_slot(s, DNL_FROM_SCRATCH, DNL_NO_FIELD);
     s->op->bindings[route.a].scratch_offset = s->op->bindings[g->sums_slot].scratch_offset + offset;
@@ -81,8 +81,8 @@ DNL_COLD static void dnl_gradient_space(const dnl_gradient *g, dnl_space *space)
 
 /* The forward problem from the slot `wide` to the slot `narrow`, for a gradient to read
  * them both. */
-static void dnl_pose_gradient(const dnl_setup *s, const dnl_conv_layer *layer, int wide, int narrow,
-                              dnl_conv_problem *p)
+DNL_COLD static void dnl_pose_gradient(const dnl_setup *s, const dnl_conv_layer *layer, int wide,
+                                       int narrow, dnl_conv_problem *p)
 {
     dnl_space space;
     dnl_start_space(&space, &s->operands[narrow].tensor);
