@@ -9,7 +9,7 @@
 #ifndef DNL_OPS_CONV_GRADIENT_DEPTHWISE_H
 #define DNL_OPS_CONV_GRADIENT_DEPTHWISE_H
 
-#include "depthwise.h"
+#include "depthwise_plan.h"
 #include "gradient_plan.h"
 
 /* A row is cut into equal pieces, but for the last. With a dynamic width that is a single pixel,
