@@ -14823,9 +14823,11 @@ typedef struct dnl_conv_block {
     dnl_box box;
     int64_t output, outputs; /* the channels within each group */
     bool new_patch;
-    int64_t first_staged, end_staged; /* the box's rows that the patch serves */
-    const char *patch, *weights;
-    const char *image;         /* src, at the box's image and first channel */
+
+    const char *patch; /* null if the method is to read src */
+    const char *weights;
+    const dnl_patch_job *patches;
+
     char *scratch;             /* the method's own */
     dnl_image_rows ahead[2];   /* of dst and of src */
     char *slot[DNL_MAX_SLOTS]; /* at the block's first element of dst */
@@ -14838,9 +14840,10 @@ struct dnl_convolver {
     double cycles;
     dnl_tile tile;
     dnl_conv_patch patch;
-    int64_t outputs;       /* in a block */
-    bool whole_boxes;      /* the method works on full boxes even at dst's edges */
-    bool reads_inner_rows; /* it needs no patch for rows that meet no padding */
+    int64_t outputs;  /* in a block */
+    bool whole_boxes; /* the method works on full boxes even at dst's edges */
+    bool reads_src; /* it needs a patch only for padding along a row, and none if that has no bytes
+                     */
     int workers;
     bool far_images; /* src and dst do not stay in L2 */
 
@@ -15012,32 +15015,11 @@ static void dnl_look_ahead(const dnl_conv_job *job, int64_t box, dnl_conv_block 
 /* The outputs that a box's patch must serve. */
 static dnl_box dnl_staged_part(const dnl_convolver *c, dnl_box box)
 {
-    const dnl_axis *z = &c->problem.axis[DNL_Z], *y = z + DNL_Y, *x = z + DNL_X;
     if (c->whole_boxes) {
         box.rows = c->patch.rows;
         box.width = c->patch.width;
-    } else if (c->reads_inner_rows && !dnl_meets_padding(z, z->in, box.z, 1) &&
-               (box.width == x->out || !dnl_meets_padding(x, x->in, box.x, box.width))) {
-        int64_t room = y->in + y->pad - dnl_patch_extent(y, false, 1), end = box.y + box.rows;
-        int64_t first_inner = dnl_div_up(dnl_max(y->pad, 0), y->stride),
-                end_inner = room < 0 ? 0 : room / y->stride + 1;
-        if (box.y >= first_inner)
-            box.y = dnl_max(box.y, dnl_min(end_inner, end));
-        else if (end <= end_inner)
-            end = dnl_min(end, first_inner);
-        box.rows = end - box.y;
     }
     return box;
-}
-
-/* From an image to the input of the first tap of a box's first output. */
-static inline int64_t dnl_corner_offset(const dnl_conv_problem *p, const dnl_box *box)
-{
-    const int64_t start[] = {box->z, box->y, box->x};
-    int64_t offset = 0;
-    for (int i = 0; i < DNL_AXES; i++)
-        offset += (start[i] * p->axis[i].stride - p->axis[i].pad) * p->axis[i].src_stride;
-    return offset;
 }
 
 static void dnl_conv_task(void *context, int64_t task, int worker)
@@ -15053,17 +15035,13 @@ static void dnl_conv_task(void *context, int64_t task, int worker)
     char *scratch = job->scratch + worker * dnl_conv_worker_bytes(c),
          *patch = scratch + DNL_CACHE_LINE;
     dnl_box staged = dnl_staged_part(c, block.box);
-    block.first_staged = staged.y - block.box.y;
-    block.end_staged = block.first_staged + staged.rows;
-    block.patch = patch;
-    block.image = dnl_image_of_box(&job->patches, &staged);
-    if (c->patch.in_place &&
-        !dnl_meets_padding(&p->axis[DNL_X], job->sizes.in_width, staged.x, staged.width))
-        block.patch = block.image + dnl_corner_offset(p, &staged);
-    else
-        block.new_patch =
-            staged.rows > 0 &&
-            dnl_fill_patch(&job->patches, &staged, task, (dnl_held_patch *)(void *)scratch, patch);
+    bool copies = !c->reads_src ||
+                  (c->patch.bytes > 0 &&
+                   dnl_meets_padding(&p->axis[DNL_X], job->sizes.in_width, staged.x, staged.width));
+    block.new_patch = copies && dnl_fill_patch(&job->patches, &staged, task,
+                                               (dnl_held_patch *)(void *)scratch, patch);
+    block.patch = copies ? patch : NULL;
+    block.patches = &job->patches;
     block.weights = job->prepared;
     block.scratch = patch + dnl_round_up(c->patch.bytes, DNL_CACHE_LINE);
 
@@ -15872,6 +15850,13 @@ static void dnl_compute_direct(const dnl_convolver *c, dnl_conv_block *block)
     int64_t pieces = d->outermost == DNL_X ? rows : d->outermost == DNL_Y ? box->planes : 1;
     bool trims = (d->by_taps || d->terms_an_outer_tap) &&
                  (!d->checks_weights || block->weights[c->prepared_bytes - 1]);
+    if (!block->patch) {
+        const int64_t starts[] = {box->z, box->y, box->x};
+        block->patch = dnl_image_of_box(block->patches, box);
+        for (int i = 0; i < DNL_AXES; i++)
+            block->patch += (starts[i] * c->problem.axis[i].stride - c->problem.axis[i].pad) *
+                            c->problem.axis[i].src_stride;
+    }
     if (d->by_taps)
         memset(block->scratch, 0, (size_t)(rows * d->sums_row));
     dnl_region ahead[DNL_MOST_REGIONS];
@@ -16072,7 +16057,7 @@ DNL_COLD static void dnl_try_in_place(const dnl_cpu *cpu, dnl_convolver *c)
                    p->axis[i].pad == 0;
     if (dnl_has_padding(p) && !long_row)
         return;
-    patch->in_place = true;
+    c->reads_src = patch->in_place = true;
     DNL_CLEAR(patch->folded);
     dnl_lay_out_patch(patch, p, 1);
 }
@@ -16541,8 +16526,8 @@ DNL_COLD static void dnl_build_thin(dnl_setup *s, dnl_thin *t, dnl_output out)
  * once, loading each input and each weight once for them all.
  *
  * It does so little with each input that a copy into a patch would double its time. So a
- * channels-last image is read in place, except for the rows whose taps reach padding above, below,
- * before or behind. */
+ * channels-last image is read in place. Each row of taps then has a slot of its own, which points
+ * into the image or at a row of padding. */
 #ifndef DNL_OPS_CONV_DEPTHWISE_H
 #define DNL_OPS_CONV_DEPTHWISE_H
 
@@ -16557,8 +16542,10 @@ typedef struct dnl_segment {
 
 /* Where a row's inputs are: in the patch, or in src. */
 typedef struct dnl_row_source {
-    int64_t tap[DNL_AXES], output; /* bytes */
+    int64_t tap[DNL_AXES], output; /* bytes; in place, only the tap along a row counts */
     bool in_place;
+    int slots;     /* that its kernels use, */
+    dnl_dim pixel; /* and their strides from one output to the next */
     int count;
     dnl_segment segments[DNL_MAX_SEGMENTS];
 } dnl_row_source;
@@ -16573,6 +16560,8 @@ typedef struct dnl_depthwise {
     int64_t tap_bytes;  /* the weights are [tap][channel] */
     int64_t sums_pixel; /* 0 if the kernels write dst themselves */
     dnl_row_source patch, image;
+    const char *zeros; /* that row; null if it holds a zero point, and so ends a worker's scratch */
+    int64_t padding_bytes;
 } dnl_depthwise;
 
 static inline bool dnl_is_depthwise(const dnl_conv_problem *p)
@@ -16582,48 +16571,73 @@ static inline bool dnl_is_depthwise(const dnl_conv_problem *p)
 
 /* ---- Running --------------------------------------------------------------------------------- */
 
-/* The pixels just below the windows that start at `inputs`. */
-static inline dnl_region dnl_next_inputs(const dnl_conv_problem *p, const char *inputs,
-                                         int64_t pixels, int64_t channels)
+static inline int dnl_rows_of_taps(const dnl_conv_problem *p)
 {
-    const dnl_axis *y = &p->axis[DNL_Y];
-    dnl_view view = dnl_view_of(p->src_type, p->axis[DNL_X].src_stride, p->src_channel);
-    return dnl_region_in(&view, inputs + dnl_patch_extent(y, false, 1) * y->src_stride, pixels,
-                         channels);
+    return (int)(p->axis[DNL_Z].taps * p->axis[DNL_Y].taps);
 }
 
-/* Makes one row of a box, from the inputs of its first pixel. */
-static void dnl_run_segments(const dnl_depthwise *d, const dnl_row_source *source,
-                             const dnl_conv_block *block, int64_t row, const char *inputs)
+/* Points the slots after the epilogue's at the rows of src for one row of a box. Returns the row
+ * below the last, if there is one. */
+static const char *dnl_aim_at_rows(const dnl_depthwise *d, const dnl_conv_block *block, int64_t row,
+                                   dnl_call *call)
+{
+    const dnl_conv_problem *p = &d->base.problem;
+    const dnl_axis *z = &p->axis[DNL_Z], *y = &p->axis[DNL_Y], *x = &p->axis[DNL_X];
+    const dnl_box *box = &block->box;
+    const char *image = dnl_image_of_box(block->patches, box) + box->x * d->image.output,
+               *next = NULL;
+    const char *padding =
+        d->zeros ? d->zeros : block->scratch + d->base.scratch_bytes - d->padding_bytes;
+    char **slot = &call->slot[p->route.slots];
+    for (int64_t i = 0; i < z->taps; i++) {
+        int64_t depth = box->z * z->stride + i * z->dilation - z->pad;
+        for (int64_t j = 0; j < y->taps; j++, slot++) {
+            int64_t height = (box->y + row) * y->stride + j * y->dilation - y->pad;
+            bool inside = depth >= 0 && depth < z->in && height >= 0 && height < y->in;
+            *slot = (char *)(inside ? image + depth * z->src_stride + height * y->src_stride
+                                    : padding + dnl_max(x->pad, 0) * x->src_stride);
+            next = inside && height + 1 < y->in ? *slot + y->src_stride : NULL;
+        }
+    }
+    return next;
+}
+
+/* Makes one row of a box. */
+static void dnl_run_segments(const dnl_depthwise *d, const dnl_conv_block *block, int64_t row)
 {
     const dnl_convolver *c = &d->base;
+    const dnl_conv_problem *p = &c->problem;
+    const dnl_row_source *source = block->patch ? &d->patch : &d->image;
     const dnl_box *box = &block->box;
     dnl_region ahead[2];
-    ahead[1].rows = 0;
+    ahead[0].rows = ahead[1].rows = 0;
     dnl_call call;
     call.ahead = ahead;
+    call.slot[DNL_SLOT_A] =
+        block->patch ? (char *)block->patch + row * c->patch.output[DNL_Y] : NULL;
     call.slot[DNL_SLOT_B] = (char *)block->weights + 4 * box->group;
     call.slot[DNL_SLOT_PARTIAL] = NULL;
     dnl_aim_at_output(c, block, row, 0, &call);
+    if (d->sums_pixel)
+        call.slot[DNL_SLOT_DST] =
+            block->scratch + (c->rows_run_on ? row * box->width * d->sums_pixel : 0);
+    const char *next = block->patch ? NULL : dnl_aim_at_rows(d, block, row, &call);
+
     /* From the patch into the sums, a row's last run may overhang. */
-    bool overhangs = d->sums_pixel && !source->in_place;
+    bool overhangs = d->sums_pixel && block->patch;
     int64_t width = overhangs ? dnl_round_up(box->width, d->run) : box->width;
     for (int64_t i = 0, x = 0; x < width; i++) {
         const dnl_segment *part = &source->segments[i];
         call.rows = part->runs * part->run <= width - x ? part->runs : (width - x) / part->run;
-        call.slot[DNL_SLOT_A] = (char *)inputs + x * source->output;
-        if (d->sums_pixel)
-            call.slot[DNL_SLOT_DST] =
-                block->scratch + ((c->rows_run_on ? row * box->width : 0) + x) * d->sums_pixel;
-        if (d->prefetches && source->in_place)
-            ahead[0] = dnl_next_inputs(&c->problem, call.slot[DNL_SLOT_A], call.rows * part->run,
-                                       box->groups);
-        if (call.rows > 0)
+        int64_t pixels = call.rows * part->run;
+        if (d->prefetches && next) {
+            dnl_view view = dnl_view_of(p->src_type, source->output, p->src_channel);
+            ahead[0] = dnl_region_in(&view, next + x * source->output, pixels, box->groups);
+        }
+        if (pixels > 0)
             dnl_call_kernel(&part->kernels[box->groups < c->patch.groups && !overhangs], &call);
-        x += call.rows * part->run;
-        if (x < width && !d->sums_pixel)
-            dnl_move_along(call.slot, c->problem.route.slots, &c->problem.pixel[DNL_X],
-                           call.rows * part->run);
+        x += pixels;
+        dnl_move_along(call.slot, source->slots, &source->pixel, x < width ? pixels : 0);
     }
     int64_t first = c->rows_run_on ? 0 : row;
     if (d->sums_pixel && (!c->rows_run_on || row + 1 == box->rows))
@@ -16633,17 +16647,12 @@ static void dnl_run_segments(const dnl_depthwise *d, const dnl_row_source *sourc
 static void dnl_compute_depthwise(const dnl_convolver *c, dnl_conv_block *block)
 {
     const dnl_depthwise *d = (const dnl_depthwise *)c;
-    const dnl_axis *z = &c->problem.axis[DNL_Z], *y = &c->problem.axis[DNL_Y];
-    for (int64_t row = 0; row < block->box.rows; row++) {
-        if (row >= block->first_staged && row < block->end_staged)
-            dnl_run_segments(d, &d->patch, block, row,
-                             block->patch + (row - block->first_staged) * c->patch.output[DNL_Y]);
-        else
-            dnl_run_segments(d, &d->image, block, row,
-                             block->image + block->box.x * d->image.output +
-                                 (block->box.z * z->stride - z->pad) * z->src_stride +
-                                 ((block->box.y + row) * y->stride - y->pad) * y->src_stride);
-    }
+    if (!block->patch && !d->zeros && d->padding_bytes > 0)
+        memset(block->scratch + c->scratch_bytes - d->padding_bytes,
+               dnl_read_integer(block->patches->zero_point, c->patch.zero_type),
+               (size_t)d->padding_bytes);
+    for (int64_t row = 0; row < block->box.rows; row++)
+        dnl_run_segments(d, block, row);
 }
 
 static void dnl_prepare_depthwise(const dnl_convolver *c, const char *weights, char *prepared,
@@ -16665,16 +16674,14 @@ typedef struct dnl_run_writer {
     dnl_value sums[DNL_MAX_RUN];
 } dnl_run_writer;
 
-/* The input of one pixel and tap, in the row at `offset`. In place, it may be padding. */
-static dnl_value dnl_load_input(dnl_run_writer *w, int64_t offset, int64_t pixel, int64_t tap)
+/* The input of one pixel and tap, in the given row. In place, it may be padding. */
+static dnl_value dnl_load_input(dnl_run_writer *w, dnl_place place, int64_t pixel, int64_t tap)
 {
     const dnl_axis *x = &w->d->base.problem.axis[DNL_X];
     int64_t column = (w->segment->first + pixel) * x->stride + tap * x->dilation - x->pad;
     if (w->source->in_place && w->d->base.patch.width == x->out && (column < 0 || column >= x->in))
         return dnl_lane_float(&w->program, 0);
-    dnl_place place = {DNL_SLOT_A, w->source->in_place ? w->d->base.problem.src_type : DNL_F32,
-                       offset + pixel * w->source->output + tap * w->source->tap[DNL_X]};
-    place.offset -= w->source->in_place ? x->pad * x->src_stride : 0;
+    place.offset += pixel * w->source->output + tap * w->source->tap[DNL_X];
     dnl_value input = dnl_lane_load(&w->program, place);
     if (w->zero_point != DNL_NO_VALUE)
         input = dnl_lane_binary(&w->program, DNL_LANE_ISUB, input, w->zero_point);
@@ -16682,7 +16689,7 @@ static dnl_value dnl_load_input(dnl_run_writer *w, int64_t offset, int64_t pixel
 }
 
 /* Adds one row of taps to the sums, input by input. */
-DNL_COLD static void dnl_write_tap_row(dnl_run_writer *w, int64_t first_tap, int64_t offset,
+DNL_COLD static void dnl_write_tap_row(dnl_run_writer *w, int64_t first_tap, dnl_place row,
                                        dnl_value *sums)
 {
     int64_t taps = w->d->base.problem.axis[DNL_X].taps, uses = w->segment->run * taps;
@@ -16696,7 +16703,7 @@ DNL_COLD static void dnl_write_tap_row(dnl_run_writer *w, int64_t first_tap, int
     for (int64_t i = 0; i < uses; i++) {
         if (done[i])
             continue;
-        dnl_value input = dnl_load_input(w, offset, i / taps, i % taps);
+        dnl_value input = dnl_load_input(w, row, i / taps, i % taps);
         for (int64_t j = i; j < uses; j++) {
             if ((j / taps - i / taps) * output + (j % taps - i % taps) * step != 0)
                 continue;
@@ -16710,17 +16717,22 @@ DNL_COLD static void dnl_write_tap_row(dnl_run_writer *w, int64_t first_tap, int
 
 DNL_COLD static void dnl_write_run(dnl_run_writer *w, dnl_output out)
 {
-    const dnl_axis *axis = w->d->base.problem.axis;
+    const dnl_conv_problem *p = &w->d->base.problem;
+    const dnl_axis *axis = p->axis;
     for (int i = 0; i < DNL_MAX_RUN; i++)
         w->sums[i] = DNL_NO_VALUE;
     if (w->source->in_place && w->d->base.patch.zero_point)
         w->zero_point = dnl_load_operand(&w->program, &out, w->d->base.patch.zero_point);
     int64_t height = axis[DNL_Y].taps;
-    for (int64_t row = 0; row < axis[DNL_Z].taps * height; row++)
-        dnl_write_tap_row(w, row * axis[DNL_X].taps,
-                          row / height * w->source->tap[DNL_Z] +
-                              row % height * w->source->tap[DNL_Y],
+    for (int row = 0; row < dnl_rows_of_taps(p); row++) {
+        dnl_place in_patch = {DNL_SLOT_A, DNL_F32,
+                              row / height * w->source->tap[DNL_Z] +
+                                  row % height * w->source->tap[DNL_Y]};
+        dnl_place in_src = {p->route.slots + row, p->src_type,
+                            -axis[DNL_X].pad * axis[DNL_X].src_stride};
+        dnl_write_tap_row(w, row * axis[DNL_X].taps, w->source->in_place ? in_src : in_patch,
                           w->sums + row % w->d->chains * w->d->run);
+    }
     /* Sums of 8-bit products are exact in f32, for as many taps as are allowed. */
     for (out.step = 0; out.step < w->segment->run; out.step++) {
         dnl_value sum = w->sums[out.step];
@@ -16832,8 +16844,7 @@ DNL_COLD static bool dnl_plan_depthwise(dnl_setup *s, const dnl_conv_problem *p,
                     ? 2
                     : 1;
     patch->type = DNL_F32;
-    /* Rows that are prefetched, or far apart, are read in place and in whole pixels even if a patch
-     * of them would be large. Only the image's edges need one. */
+    /* Rows that are prefetched, or far apart, are best taken in whole pixels, and need no patch. */
     dnl_cpu cpu = *s->backend->cpu;
     if (d->prefetches || (channels_last && p->axis[DNL_Y].dilation > 1))
         cpu.l2_bytes *= 4;
@@ -16849,7 +16860,7 @@ DNL_COLD static bool dnl_plan_depthwise(dnl_setup *s, const dnl_conv_problem *p,
     c->tile.mr = (int)d->run;
     c->tile.nr = lanes;
 
-    double copied = channels_last ? 0.3 : 1; /* roughly, if the rest is read in place */
+    double copied = channels_last ? 0.1 : 1; /* most such boxes are read in place */
     double vectors = (double)(patch->rows * patch->width * patch->channels) / lanes;
     c->cycles = dnl_box_count(patch, p) * (vectors * (0.6 * (double)taps + 1) +
                                            copied * dnl_patch_cycles(s->backend, patch, p)) +
@@ -16868,18 +16879,26 @@ static void dnl_add_segment(dnl_row_source *source, int64_t first, int64_t run, 
 
 /* Each run that meets the padding is a segment of its own. Returns false if the image must be
  * copied. */
-DNL_COLD static bool dnl_plan_in_place(const dnl_depthwise *d, dnl_row_source *image)
+DNL_COLD static bool dnl_plan_in_place(const dnl_cpu *cpu, dnl_depthwise *d, dnl_row_source *image)
 {
     const dnl_conv_problem *p = &d->base.problem;
-    const dnl_axis *x = &p->axis[DNL_X], *z = &p->axis[DNL_Z];
+    const dnl_axis *x = &p->axis[DNL_X], *y = &p->axis[DNL_Y], *z = &p->axis[DNL_Z];
     if (dnl_is_fp8(p->src_type) || p->src_channel != dnl_type_size(p->src_type) ||
-        p->dynamic_width || x->src_stride <= 0 || z->dilation > z->in || x->stride > x->in ||
-        x->dilation > x->in || x->pad > x->in || p->axis[DNL_Y].dilation > p->axis[DNL_Y].in)
+        p->dynamic_width || x->src_stride <= 0 ||
+        p->route.slots + dnl_rows_of_taps(p) > DNL_MAX_SLOTS || x->stride > x->in ||
+        x->dilation > x->in || x->pad > x->in)
         return false;
+    double row = (double)(dnl_patch_extent(x, false, d->base.patch.width) + dnl_abs(x->pad)) *
+                     (double)x->src_stride +
+                 (double)(d->base.patch.groups * p->src_channel);
+    if (dnl_meets_padding(z, z->in, 0, z->out) || dnl_meets_padding(y, y->in, 0, y->out)) {
+        if (row > (double)cpu->l2_bytes)
+            return false;
+        d->padding_bytes = (int64_t)row;
+    }
     image->in_place = true;
     image->output = x->stride * x->src_stride;
-    for (int i = 0; i < DNL_AXES; i++)
-        image->tap[i] = p->axis[i].dilation * p->axis[i].src_stride;
+    image->tap[DNL_X] = x->dilation * x->src_stride;
     if (d->base.patch.width < x->out) { /* then a box that meets padding is copied */
         dnl_add_segment(image, 0, d->run, d->base.patch.width / d->run);
         dnl_add_segment(image, 0, x->out % d->run, 1);
@@ -16903,12 +16922,19 @@ DNL_COLD static bool dnl_plan_in_place(const dnl_depthwise *d, dnl_row_source *i
 DNL_COLD static void dnl_build_segments(dnl_setup *s, dnl_depthwise *d, dnl_row_source *source,
                                         dnl_output out, const dnl_dim *pixels, dnl_dim channels)
 {
-    dnl_dim runs = *pixels;
+    const dnl_conv_problem *p = &d->base.problem;
     out.along = pixels;
-    runs.stride[DNL_SLOT_A] = source->output;
+    source->pixel = *pixels;
+    source->slots = p->route.slots + (source->in_place ? dnl_rows_of_taps(p) : 0);
+    for (int slot = p->route.slots; slot < source->slots; slot++) {
+        source->pixel.stride[slot] = source->output;
+        channels.stride[slot] = p->src_channel;
+    }
+    source->pixel.stride[DNL_SLOT_A] = source->in_place ? 0 : source->output;
+    dnl_dim runs = source->pixel;
     for (int slot = 0; slot < DNL_MAX_SLOTS; slot++)
         runs.stride[slot] *= d->run;
-    channels.stride[DNL_SLOT_A] = source->in_place ? d->base.problem.src_channel : 4;
+    channels.stride[DNL_SLOT_A] = 4;
     channels.stride[DNL_SLOT_B] = 4;
 
     for (dnl_segment *part = source->segments; part < source->segments + source->count; part++) {
@@ -16917,8 +16943,8 @@ DNL_COLD static void dnl_build_segments(dnl_setup *s, dnl_depthwise *d, dnl_row_
         runs.size = part->runs;
         dnl_kernel_desc desc;
         dnl_describe_kernel(&desc, DNL_METHOD_MAP, &runs, &channels, &writer.program);
-        desc.layout[DNL_SLOT_A].padded = !source->in_place;
-        desc.layout[DNL_SLOT_B].padded = desc.output_is_near = true;
+        desc.layout[DNL_SLOT_A].padded = desc.layout[DNL_SLOT_B].padded = desc.output_is_near =
+            true;
         if (source->in_place && d->prefetches)
             desc.prefetch_rate = (double)(part->run * d->base.problem.src_channel);
         desc.cols =
@@ -16934,13 +16960,14 @@ DNL_COLD static void dnl_build_depthwise_kernels(dnl_setup *s, dnl_depthwise *d,
     dnl_convolver *c = &d->base;
     const dnl_conv_problem *p = &c->problem;
     dnl_conv_patch *patch = &c->patch;
-    const dnl_output finishing = out;
+
     dnl_dim pixels, channels;
     dnl_finished_row_dims(c, 0, 4, &pixels, &channels);
     if (d->writes_dst) {
         d->sums_pixel = 0;
     } else {
 
+        dnl_build_finisher(s, c, &out, d->sums_pixel, 4);
         c->scratch_bytes =
             ((c->rows_run_on ? patch->rows : 1) * patch->width + d->run) * d->sums_pixel;
         out = dnl_plain_output(s, out.sum_type, out.sum_type);
@@ -16948,18 +16975,18 @@ DNL_COLD static void dnl_build_depthwise_kernels(dnl_setup *s, dnl_depthwise *d,
         channels = dnl_copy_dim(patch->channels, 0, 4);
     }
 
-    /* No box may have both edges, and a tiny image is not worth two boxes. */
-    enum { TINY = 16 };
-    const dnl_axis *y = &p->axis[DNL_Y];
-    bool has_edges = dnl_meets_padding(y, y->in, 0, y->out);
-    c->reads_inner_rows =
-        (!has_edges || y->out * p->axis[DNL_X].out > TINY) && dnl_plan_in_place(d, &d->image);
-    if (c->reads_inner_rows) {
-        patch->rows = dnl_min(patch->rows, dnl_div_up(y->out, 1 + has_edges));
+    c->reads_src = dnl_plan_in_place(s->backend->cpu, d, &d->image);
+    if (c->reads_src) {
         dnl_build_segments(s, d, &d->image, out, &pixels, channels);
+        if (patch->zero_point)
+            c->scratch_bytes += d->padding_bytes;
+        else if (d->padding_bytes > 0)
+            d->zeros = (const char *)dnl_keep(s, (size_t)d->padding_bytes);
+        if (patch->width == p->axis[DNL_X].out) {
+            patch->bytes = 0;
+            return;
+        }
     }
-    if (d->sums_pixel)
-        dnl_build_finisher(s, c, &finishing, d->sums_pixel, 4);
     dnl_lay_out_patch(patch, p, 1);
     /* Room for an overhanging run. */
     patch->bytes += d->run * patch->output[DNL_X];

@@ -94,8 +94,7 @@ DNL_COLD static bool dnl_plan_depthwise(dnl_setup *s, const dnl_conv_problem *p,
                     ? 2
                     : 1;
     patch->type = DNL_F32;
-    /* Rows that are prefetched, or far apart, are read in place and in whole pixels even if a patch
-     * of them would be large. Only the image's edges need one. */
+    /* Rows that are prefetched, or far apart, are best taken in whole pixels, and need no patch. */
     dnl_cpu cpu = *s->backend->cpu;
     if (d->prefetches || (channels_last && p->axis[DNL_Y].dilation > 1))
         cpu.l2_bytes *= 4;
@@ -111,7 +110,7 @@ DNL_COLD static bool dnl_plan_depthwise(dnl_setup *s, const dnl_conv_problem *p,
     c->tile.mr = (int)d->run;
     c->tile.nr = lanes;
 
-    double copied = channels_last ? 0.3 : 1; /* roughly, if the rest is read in place */
+    double copied = channels_last ? 0.1 : 1; /* most such boxes are read in place */
     double vectors = (double)(patch->rows * patch->width * patch->channels) / lanes;
     c->cycles = dnl_box_count(patch, p) * (vectors * (0.6 * (double)taps + 1) +
                                            copied * dnl_patch_cycles(s->backend, patch, p)) +
@@ -130,18 +129,26 @@ static void dnl_add_segment(dnl_row_source *source, int64_t first, int64_t run, 
 
 /* Each run that meets the padding is a segment of its own. Returns false if the image must be
  * copied. */
-DNL_COLD static bool dnl_plan_in_place(const dnl_depthwise *d, dnl_row_source *image)
+DNL_COLD static bool dnl_plan_in_place(const dnl_cpu *cpu, dnl_depthwise *d, dnl_row_source *image)
 {
     const dnl_conv_problem *p = &d->base.problem;
-    const dnl_axis *x = &p->axis[DNL_X], *z = &p->axis[DNL_Z];
+    const dnl_axis *x = &p->axis[DNL_X], *y = &p->axis[DNL_Y], *z = &p->axis[DNL_Z];
     if (dnl_is_fp8(p->src_type) || p->src_channel != dnl_type_size(p->src_type) ||
-        p->dynamic_width || x->src_stride <= 0 || z->dilation > z->in || x->stride > x->in ||
-        x->dilation > x->in || x->pad > x->in || p->axis[DNL_Y].dilation > p->axis[DNL_Y].in)
+        p->dynamic_width || x->src_stride <= 0 ||
+        p->route.slots + dnl_rows_of_taps(p) > DNL_MAX_SLOTS || x->stride > x->in ||
+        x->dilation > x->in || x->pad > x->in)
         return false;
+    double row = (double)(dnl_patch_extent(x, false, d->base.patch.width) + dnl_abs(x->pad)) *
+                     (double)x->src_stride +
+                 (double)(d->base.patch.groups * p->src_channel);
+    if (dnl_meets_padding(z, z->in, 0, z->out) || dnl_meets_padding(y, y->in, 0, y->out)) {
+        if (row > (double)cpu->l2_bytes)
+            return false;
+        d->padding_bytes = (int64_t)row;
+    }
     image->in_place = true;
     image->output = x->stride * x->src_stride;
-    for (int i = 0; i < DNL_AXES; i++)
-        image->tap[i] = p->axis[i].dilation * p->axis[i].src_stride;
+    image->tap[DNL_X] = x->dilation * x->src_stride;
     if (d->base.patch.width < x->out) { /* then a box that meets padding is copied */
         dnl_add_segment(image, 0, d->run, d->base.patch.width / d->run);
         dnl_add_segment(image, 0, x->out % d->run, 1);
@@ -165,12 +172,19 @@ DNL_COLD static bool dnl_plan_in_place(const dnl_depthwise *d, dnl_row_source *i
 DNL_COLD static void dnl_build_segments(dnl_setup *s, dnl_depthwise *d, dnl_row_source *source,
                                         dnl_output out, const dnl_dim *pixels, dnl_dim channels)
 {
-    dnl_dim runs = *pixels;
+    const dnl_conv_problem *p = &d->base.problem;
     out.along = pixels;
-    runs.stride[DNL_SLOT_A] = source->output;
+    source->pixel = *pixels;
+    source->slots = p->route.slots + (source->in_place ? dnl_rows_of_taps(p) : 0);
+    for (int slot = p->route.slots; slot < source->slots; slot++) {
+        source->pixel.stride[slot] = source->output;
+        channels.stride[slot] = p->src_channel;
+    }
+    source->pixel.stride[DNL_SLOT_A] = source->in_place ? 0 : source->output;
+    dnl_dim runs = source->pixel;
     for (int slot = 0; slot < DNL_MAX_SLOTS; slot++)
         runs.stride[slot] *= d->run;
-    channels.stride[DNL_SLOT_A] = source->in_place ? d->base.problem.src_channel : 4;
+    channels.stride[DNL_SLOT_A] = 4;
     channels.stride[DNL_SLOT_B] = 4;
 
     for (dnl_segment *part = source->segments; part < source->segments + source->count; part++) {
@@ -179,8 +193,8 @@ DNL_COLD static void dnl_build_segments(dnl_setup *s, dnl_depthwise *d, dnl_row_
         runs.size = part->runs;
         dnl_kernel_desc desc;
         dnl_describe_kernel(&desc, DNL_METHOD_MAP, &runs, &channels, &writer.program);
-        desc.layout[DNL_SLOT_A].padded = !source->in_place;
-        desc.layout[DNL_SLOT_B].padded = desc.output_is_near = true;
+        desc.layout[DNL_SLOT_A].padded = desc.layout[DNL_SLOT_B].padded = desc.output_is_near =
+            true;
         if (source->in_place && d->prefetches)
             desc.prefetch_rate = (double)(part->run * d->base.problem.src_channel);
         desc.cols =
@@ -196,13 +210,14 @@ DNL_COLD static void dnl_build_depthwise_kernels(dnl_setup *s, dnl_depthwise *d,
     dnl_convolver *c = &d->base;
     const dnl_conv_problem *p = &c->problem;
     dnl_conv_patch *patch = &c->patch;
-    const dnl_output finishing = out;
+
     dnl_dim pixels, channels;
     dnl_finished_row_dims(c, 0, 4, &pixels, &channels);
     if (d->writes_dst) {
         d->sums_pixel = 0;
     } else {
 
+        dnl_build_finisher(s, c, &out, d->sums_pixel, 4);
         c->scratch_bytes =
             ((c->rows_run_on ? patch->rows : 1) * patch->width + d->run) * d->sums_pixel;
         out = dnl_plain_output(s, out.sum_type, out.sum_type);
@@ -210,18 +225,18 @@ DNL_COLD static void dnl_build_depthwise_kernels(dnl_setup *s, dnl_depthwise *d,
         channels = dnl_copy_dim(patch->channels, 0, 4);
     }
 
-    /* No box may have both edges, and a tiny image is not worth two boxes. */
-    enum { TINY = 16 };
-    const dnl_axis *y = &p->axis[DNL_Y];
-    bool has_edges = dnl_meets_padding(y, y->in, 0, y->out);
-    c->reads_inner_rows =
-        (!has_edges || y->out * p->axis[DNL_X].out > TINY) && dnl_plan_in_place(d, &d->image);
-    if (c->reads_inner_rows) {
-        patch->rows = dnl_min(patch->rows, dnl_div_up(y->out, 1 + has_edges));
+    c->reads_src = dnl_plan_in_place(s->backend->cpu, d, &d->image);
+    if (c->reads_src) {
         dnl_build_segments(s, d, &d->image, out, &pixels, channels);
+        if (patch->zero_point)
+            c->scratch_bytes += d->padding_bytes;
+        else if (d->padding_bytes > 0)
+            d->zeros = (const char *)dnl_keep(s, (size_t)d->padding_bytes);
+        if (patch->width == p->axis[DNL_X].out) {
+            patch->bytes = 0;
+            return;
+        }
     }
-    if (d->sums_pixel)
-        dnl_build_finisher(s, c, &finishing, d->sums_pixel, 4);
     dnl_lay_out_patch(patch, p, 1);
     /* Room for an overhanging run. */
     patch->bytes += d->run * patch->output[DNL_X];

@@ -129,6 +129,13 @@ static void dnl_compute_direct(const dnl_convolver *c, dnl_conv_block *block)
     int64_t pieces = d->outermost == DNL_X ? rows : d->outermost == DNL_Y ? box->planes : 1;
     bool trims = (d->by_taps || d->terms_an_outer_tap) &&
                  (!d->checks_weights || block->weights[c->prepared_bytes - 1]);
+    if (!block->patch) {
+        const int64_t starts[] = {box->z, box->y, box->x};
+        block->patch = dnl_image_of_box(block->patches, box);
+        for (int i = 0; i < DNL_AXES; i++)
+            block->patch += (starts[i] * c->problem.axis[i].stride - c->problem.axis[i].pad) *
+                            c->problem.axis[i].src_stride;
+    }
     if (d->by_taps)
         memset(block->scratch, 0, (size_t)(rows * d->sums_row));
     dnl_region ahead[DNL_MOST_REGIONS];

@@ -126,7 +126,7 @@ DNL_COLD static void dnl_try_in_place(const dnl_cpu *cpu, dnl_convolver *c)
                    p->axis[i].pad == 0;
     if (dnl_has_padding(p) && !long_row)
         return;
-    patch->in_place = true;
+    c->reads_src = patch->in_place = true;
     DNL_CLEAR(patch->folded);
     dnl_lay_out_patch(patch, p, 1);
 }

@@ -19,9 +19,11 @@ typedef struct dnl_conv_block {
     dnl_box box;
     int64_t output, outputs; /* the channels within each group */
     bool new_patch;
-    int64_t first_staged, end_staged; /* the box's rows that the patch serves */
-    const char *patch, *weights;
-    const char *image;         /* src, at the box's image and first channel */
+
+    const char *patch; /* null if the method is to read src */
+    const char *weights;
+    const dnl_patch_job *patches;
+
     char *scratch;             /* the method's own */
     dnl_image_rows ahead[2];   /* of dst and of src */
     char *slot[DNL_MAX_SLOTS]; /* at the block's first element of dst */
@@ -34,9 +36,10 @@ struct dnl_convolver {
     double cycles;
     dnl_tile tile;
     dnl_conv_patch patch;
-    int64_t outputs;       /* in a block */
-    bool whole_boxes;      /* the method works on full boxes even at dst's edges */
-    bool reads_inner_rows; /* it needs no patch for rows that meet no padding */
+    int64_t outputs;  /* in a block */
+    bool whole_boxes; /* the method works on full boxes even at dst's edges */
+    bool reads_src; /* it needs a patch only for padding along a row, and none if that has no bytes
+                     */
     int workers;
     bool far_images; /* src and dst do not stay in L2 */
 
@@ -208,32 +211,11 @@ static void dnl_look_ahead(const dnl_conv_job *job, int64_t box, dnl_conv_block 
 /* The outputs that a box's patch must serve. */
 static dnl_box dnl_staged_part(const dnl_convolver *c, dnl_box box)
 {
-    const dnl_axis *z = &c->problem.axis[DNL_Z], *y = z + DNL_Y, *x = z + DNL_X;
     if (c->whole_boxes) {
         box.rows = c->patch.rows;
         box.width = c->patch.width;
-    } else if (c->reads_inner_rows && !dnl_meets_padding(z, z->in, box.z, 1) &&
-               (box.width == x->out || !dnl_meets_padding(x, x->in, box.x, box.width))) {
-        int64_t room = y->in + y->pad - dnl_patch_extent(y, false, 1), end = box.y + box.rows;
-        int64_t first_inner = dnl_div_up(dnl_max(y->pad, 0), y->stride),
-                end_inner = room < 0 ? 0 : room / y->stride + 1;
-        if (box.y >= first_inner)
-            box.y = dnl_max(box.y, dnl_min(end_inner, end));
-        else if (end <= end_inner)
-            end = dnl_min(end, first_inner);
-        box.rows = end - box.y;
     }
     return box;
-}
-
-/* From an image to the input of the first tap of a box's first output. */
-static inline int64_t dnl_corner_offset(const dnl_conv_problem *p, const dnl_box *box)
-{
-    const int64_t start[] = {box->z, box->y, box->x};
-    int64_t offset = 0;
-    for (int i = 0; i < DNL_AXES; i++)
-        offset += (start[i] * p->axis[i].stride - p->axis[i].pad) * p->axis[i].src_stride;
-    return offset;
 }
 
 static void dnl_conv_task(void *context, int64_t task, int worker)
@@ -249,17 +231,13 @@ static void dnl_conv_task(void *context, int64_t task, int worker)
     char *scratch = job->scratch + worker * dnl_conv_worker_bytes(c),
          *patch = scratch + DNL_CACHE_LINE;
     dnl_box staged = dnl_staged_part(c, block.box);
-    block.first_staged = staged.y - block.box.y;
-    block.end_staged = block.first_staged + staged.rows;
-    block.patch = patch;
-    block.image = dnl_image_of_box(&job->patches, &staged);
-    if (c->patch.in_place &&
-        !dnl_meets_padding(&p->axis[DNL_X], job->sizes.in_width, staged.x, staged.width))
-        block.patch = block.image + dnl_corner_offset(p, &staged);
-    else
-        block.new_patch =
-            staged.rows > 0 &&
-            dnl_fill_patch(&job->patches, &staged, task, (dnl_held_patch *)(void *)scratch, patch);
+    bool copies = !c->reads_src ||
+                  (c->patch.bytes > 0 &&
+                   dnl_meets_padding(&p->axis[DNL_X], job->sizes.in_width, staged.x, staged.width));
+    block.new_patch = copies && dnl_fill_patch(&job->patches, &staged, task,
+                                               (dnl_held_patch *)(void *)scratch, patch);
+    block.patch = copies ? patch : NULL;
+    block.patches = &job->patches;
     block.weights = job->prepared;
     block.scratch = patch + dnl_round_up(c->patch.bytes, DNL_CACHE_LINE);
 
