@@ -393,7 +393,7 @@ DNNL_LITE_API dnl_op *dnl_inner_product(const dnl_inner_product_desc *desc, dnl_
 /* A small f32 kernel, such as 3x3, may take fewer multiplications by Winograd's method, whose
  * rounding error is up to about twice that of the plain sum. It is used only on tiles of the image
  * whose values are finite and of similar size, so an outlier costs an output whose window does not
- * hold it at most about 2e-5 of that window's magnitude. */
+ * hold it at most about 1e-4 of that window's magnitude. */
 typedef enum dnl_algorithm {
     DNL_FASTEST,
     DNL_DIRECT /* always the plain sum */
@@ -15747,15 +15747,15 @@ typedef struct dnl_direct {
     int64_t sums_pixel; /* 0 if the kernels write dst themselves */
     int64_t sums_row;   /* 0 if each row is finished before the next is begun */
     bool far_weights;
-    /* A call makes a piece of a box: a row, a plane or all of it. These are the bytes to the next.
-     */
-    int outermost; /* the piece's outermost axis, where Z stands for the planes */
-    int64_t patch_piece, sums_piece;
-    bool by_taps;     /* that axis is trimmed */
-    int trimmed_axis; /* one further out that is trimmed, if terms_an_outer_tap is not 0 */
-    int64_t terms_a_tap,
-        terms_an_outer_tap; /* the first are all the terms, unless it goes by taps */
-    bool checks_weights;
+    /* A call makes a piece of a box: a row, a plane or all of it. */
+    int outermost;                   /* the piece's outermost axis, where Z stands for the planes */
+    int64_t patch_piece, sums_piece; /* bytes to the next */
+
+    bool by_taps;               /* that axis is trimmed, so each of its taps has calls of its own */
+    int64_t terms_a_tap;        /* or all the terms, if it is not */
+    int trimmed_axis;           /* one further out that may be trimmed */
+    int64_t terms_an_outer_tap; /* 0 if it is not */
+    bool checks_weights;        /* trimming depends on their being finite */
 
     dnl_direct_kernels *sizes; /* they end with one of no pixels */
     dnl_kernel summing[2];     /* [the last panel]: a row of ones, or of zeros, times the weights */
@@ -15820,11 +15820,9 @@ static int64_t dnl_trim_call(const dnl_direct *d, const dnl_box *box, int64_t pi
     const dnl_axis *axis = d->base.problem.axis;
     int64_t tap = term / d->terms_a_tap;
     if (d->terms_an_outer_tap) {
-        int64_t output = d->trimmed_axis == DNL_Y
-                             ? box->y + piece % box->rows
-                             : box->z + (axis[DNL_Z].out == 1    ? 0
-                                         : d->outermost == DNL_Y ? piece
-                                                                 : piece / box->rows);
+        int64_t plane = d->outermost == DNL_X ? piece / box->rows : piece;
+        int64_t output = d->trimmed_axis == DNL_Y ? box->y + piece % box->rows
+                                                  : box->z + (axis[DNL_Z].out > 1 ? plane : 0);
         dnl_reach taps = dnl_taps_of_output(&axis[d->trimmed_axis], output);
         int64_t start = tap * d->terms_a_tap, end = term + call->count;
         int64_t first = dnl_min(dnl_max(term, start + taps.first * d->terms_an_outer_tap), end);
@@ -15842,21 +15840,27 @@ static int64_t dnl_trim_call(const dnl_direct *d, const dnl_box *box, int64_t pi
     return outputs.first * pixels;
 }
 
+/* Where src has the first tap of a box's first output. */
+static inline const char *dnl_first_window(const dnl_conv_block *block)
+{
+    const dnl_axis *axis = block->patches->problem->axis;
+    const int64_t starts[] = {block->box.z, block->box.y, block->box.x};
+    const char *window = dnl_image_of_box(block->patches, &block->box);
+    for (int i = 0; i < DNL_AXES; i++)
+        window += (starts[i] * axis[i].stride - axis[i].pad) * axis[i].src_stride;
+    return window;
+}
+
 static void dnl_compute_direct(const dnl_convolver *c, dnl_conv_block *block)
 {
     const dnl_direct *d = (const dnl_direct *)c;
     const dnl_box *box = &block->box;
     int64_t rows = box->planes * box->rows, term = 0;
+    int64_t piece_rows = d->outermost == DNL_X ? 1 : d->outermost == DNL_Y ? box->rows : rows;
     int64_t pieces = d->outermost == DNL_X ? rows : d->outermost == DNL_Y ? box->planes : 1;
     bool trims = (d->by_taps || d->terms_an_outer_tap) &&
                  (!d->checks_weights || block->weights[c->prepared_bytes - 1]);
-    if (!block->patch) {
-        const int64_t starts[] = {box->z, box->y, box->x};
-        block->patch = dnl_image_of_box(block->patches, box);
-        for (int i = 0; i < DNL_AXES; i++)
-            block->patch += (starts[i] * c->problem.axis[i].stride - c->problem.axis[i].pad) *
-                            c->problem.axis[i].src_stride;
-    }
+    block->patch = block->patch ? block->patch : dnl_first_window(block);
     if (d->by_taps)
         memset(block->scratch, 0, (size_t)(rows * d->sums_row));
     dnl_region ahead[DNL_MOST_REGIONS];
@@ -15868,9 +15872,7 @@ static void dnl_compute_direct(const dnl_convolver *c, dnl_conv_block *block)
             dnl_min(d->terms_a_call, d->terms_a_tap - (d->by_taps ? term % d->terms_a_tap : term));
         call.partials = term > 0 || d->by_taps;
         for (int64_t piece = 0; piece < pieces; piece++) {
-            call.rows = box->width * (d->outermost == DNL_X   ? 1
-                                      : d->outermost == DNL_Y ? box->rows
-                                                              : rows);
+            call.rows = box->width * piece_rows;
             call.count = count;
             call.pairs = d->pairs + term;
             int64_t first = trims ? dnl_trim_call(d, box, piece, term, &call) : 0;
@@ -15982,8 +15984,9 @@ DNL_COLD static void dnl_block_direct_weights(const dnl_cpu *cpu, dnl_direct *d)
 DNL_COLD static double dnl_direct_cycles(const dnl_setup *s, const dnl_direct *d,
                                          const dnl_product *product)
 {
-    const double call = 30, term = 3, trip = 2, lower_tiles = 1.03;
-
+    const double call = 30, term = 3; /* the second is for each tile */
+    const double trip = 2,
+                 lower_tiles = 1.03; /* for each vector of sums; and as trimming leaves them */
     const dnl_convolver *c = &d->base;
     const dnl_conv_problem *p = &c->problem;
     const dnl_conv_patch *patch = &c->patch;
@@ -16021,7 +16024,7 @@ DNL_COLD static double dnl_direct_cycles(const dnl_setup *s, const dnl_direct *d
            (d->sums_pixel ? dnl_finishing_cycles(s, c, d->sums_pixel, 4) : 0);
 }
 
-/* Gives the trimmed axes, which are bits, their parts. Returns false if they cannot all be. */
+/* `trimmed` has a bit for each axis that is to be. Returns false if no piece allows them all. */
 DNL_COLD static bool dnl_choose_pieces(dnl_direct *d, bool seamless, int trimmed)
 {
     const dnl_conv_problem *p = &d->base.problem;
@@ -16784,19 +16787,16 @@ static bool dnl_waits_for_memory(const dnl_conv_problem *p, int lanes)
 }
 
 /* The channels in a box. A channels-last image is read fastest in whole pixels, so long as their
- * weights stay in L1, and in whole rows, so long as the patch can hold those. Any other goes a
+ * weights stay in L1, and in whole rows, so long as L2 can hold those of a window. Any other goes a
  * cache line of channels at a time, or more if their planes fit in L1. */
 DNL_COLD static int64_t dnl_depthwise_channels(const dnl_cpu *cpu, const dnl_conv_problem *p,
                                                bool channels_last)
 {
     enum { LINE = DNL_CACHE_LINE / 4, MOST_PLANES = 128, PIECE = 64 /* of a long signal */ };
     const dnl_axis *x = &p->axis[DNL_X], *y = &p->axis[DNL_Y];
+    bool long_signal = channels_last && y->out == 1 && x->out > DNL_WIDEST_DEPTHWISE_BOX;
     int64_t taps = dnl_conv_taps(p),
-            row = 4 * dnl_patch_extent(x, false,
-                                       y->out > 1 || x->out <= DNL_WIDEST_DEPTHWISE_BOX ||
-                                               !channels_last
-                                           ? x->out
-                                           : (int64_t)PIECE);
+            row = 4 * dnl_patch_extent(x, false, long_signal ? (int64_t)PIECE : x->out);
     int64_t most = channels_last
                        ? dnl_min(cpu->l1_bytes / (taps > 9 ? 2 : 6) / (4 * taps),
                                  cpu->l2_bytes / 9 / row / (taps / x->taps))
@@ -16810,10 +16810,8 @@ DNL_COLD static bool dnl_plan_depthwise(dnl_setup *s, const dnl_conv_problem *p,
                                         const dnl_output *out, dnl_depthwise *d)
 {
     enum { MOST_TAPS = 256, LONGEST_EPILOGUE = 24, SHORT_RUN = 4 };
-    enum {
-        LATENCY_HIDDEN = 8,
-        MANY_TAPS = 25
-    }; /* with fewer taps, the next run overlaps this one */
+    /* With few taps, the next run overlaps this one, which hides the latency as well. */
+    enum { LATENCY_HIDDEN = 8, MANY_TAPS = 25 };
     int lanes = s->backend->lanes;
     int64_t taps = dnl_conv_taps(p);
     if (!dnl_is_depthwise(p) || taps > MOST_TAPS || p->axis[DNL_X].taps > DNL_MAX_ROW_TAPS)
@@ -16839,10 +16837,8 @@ DNL_COLD static bool dnl_plan_depthwise(dnl_setup *s, const dnl_conv_problem *p,
     if (d->prefetches)
         longest = dnl_min(longest, SHORT_RUN);
     d->run = dnl_even_block(p->axis[DNL_X].out, longest, 1);
-    d->chains = d->run < LATENCY_HIDDEN && taps > MANY_TAPS && taps > p->axis[DNL_X].taps &&
-                        2 * d->run + p->axis[DNL_X].taps + 2 <= s->backend->live_values
-                    ? 2
-                    : 1;
+    bool has_room = 2 * d->run + p->axis[DNL_X].taps + 2 <= s->backend->live_values;
+    d->chains = d->run < LATENCY_HIDDEN && taps > MANY_TAPS && has_room ? 2 : 1;
     patch->type = DNL_F32;
     /* Rows that are prefetched, or far apart, are best taken in whole pixels, and need no patch. */
     dnl_cpu cpu = *s->backend->cpu;
@@ -19931,11 +19927,11 @@ static bool dnl_is_pointwise(const dnl_conv_layer *layer)
 /* The forward pass and backward data: each becomes problems, which go to their cheapest methods.
  *
  * Going from a layer's wide tensor to its narrow one is the forward problem. Going the other way is
- * its adjoint: one forward problem for each phase of the strides. */
+ * its adjoint: one forward problem for each phase of the strides, or else a scatter. */
 #ifndef DNL_OPS_CONV_PASSES_H
 #define DNL_OPS_CONV_PASSES_H
 
-/* What a run of one costs beside its boxes. */
+/* What starting a method costs, beside its boxes. */
 static const double dnl_cycles_a_convolver = 700;
 
 typedef struct dnl_conv_candidates {
@@ -19958,14 +19954,8 @@ DNL_COLD static bool dnl_exchange_inputs_and_taps(dnl_conv_problem *p)
         p->groups > 1 || p->inputs == 0 || z->in * z->taps * z->out > 1 || z->pad != 0)
         return false;
     dnl_axis inputs = {p->inputs, 1, p->inputs, 1, 1, 0, p->src_channel, p->weights_input};
-    dnl_axis windows = {x->out,
-                        x->out,
-                        1,
-                        1,
-                        1,
-                        0,
-                        x->out > 1 ? x->stride * x->src_stride : x->taps * x->src_stride,
-                        0};
+    int64_t window = (x->out > 1 ? x->stride : x->taps) * x->src_stride;
+    dnl_axis windows = {x->out, x->out, 1, 1, 1, 0, window, 0};
     p->inputs = x->taps;
     p->src_channel = x->src_stride;
     p->weights_input = x->tap_stride;
@@ -20065,15 +20055,16 @@ DNL_COLD static void dnl_unrolled_space(const dnl_conv_problem *p, const dnl_unr
 /* If no window meets the padding, src is the matrix already: windows and taps are just strides. */
 DNL_COLD static bool dnl_view_windows(const dnl_conv_problem *p, dnl_unrolled *matrix)
 {
+    if (p->batch.dynamic || dnl_has_padding(p) ||
+        p->axis[DNL_Z].pad | p->axis[DNL_Y].pad | p->axis[DNL_X].pad)
+        return false;
     *matrix = dnl_src_as_matrix(p);
     for (int i = 0; i < DNL_AXES; i++) {
         const dnl_axis *axis = &p->axis[i];
-
         matrix->pixel[i] = axis->out > 1 ? axis->stride * axis->src_stride : 0;
         matrix->tap[i] = axis->taps > 1 ? axis->dilation * axis->src_stride : 0;
     }
-    return !p->batch.dynamic && !dnl_has_padding(p) &&
-           !(p->axis[DNL_Z].pad | p->axis[DNL_Y].pad | p->axis[DNL_X].pad);
+    return true;
 }
 
 /* A product's own estimate supposes that src is dense, and that k is one run. */
@@ -20134,7 +20125,6 @@ DNL_COLD static bool dnl_try_scattering(dnl_setup *s, const dnl_conv_layer *laye
                                         dnl_conv_candidates *c)
 {
     const dnl_cpu *cpu = s->backend->cpu;
-
     int64_t phases = dnl_count_phases(layer);
     if ((phases == 1 && dnl_adder_multiplies(whole)) ||
         !dnl_plan_scatter(s, whole, &c->scatter, &c->other_scatter))

@@ -391,7 +391,7 @@ DNNL_LITE_API dnl_op *dnl_inner_product(const dnl_inner_product_desc *desc, dnl_
 /* A small f32 kernel, such as 3x3, may take fewer multiplications by Winograd's method, whose
  * rounding error is up to about twice that of the plain sum. It is used only on tiles of the image
  * whose values are finite and of similar size, so an outlier costs an output whose window does not
- * hold it at most about 2e-5 of that window's magnitude. */
+ * hold it at most about 1e-4 of that window's magnitude. */
 typedef enum dnl_algorithm {
     DNL_FASTEST,
     DNL_DIRECT /* always the plain sum */

@@ -112,6 +112,44 @@ static void wide_kernels(dnl_isa isa)
     }
 }
 
+/* An outlier just too small for the guard is the worst case, for which the manual gives a bound. It
+ * is in terms of a window's size: the sum of each |input| times its channel's largest |weight|. */
+static void outliers_below_the_guard(dnl_isa isa)
+{
+    enum { DEEP = 64, WIDE = 14, OUT = WIDE - 2 };
+    static float x[DEEP][WIDE][WIDE], w[DEEP][DEEP][9], y[DEEP][OUT][OUT];
+    float largest[DEEP] = {0};
+    for (int i = 0; i < DEEP * DEEP * 9; i++) {
+        float weight = w[i / 9 / DEEP][i / 9 % DEEP][i % 9] = (float)random_int(-1000, 1000) / 1000;
+        largest[i / 9 % DEEP] = fmaxf(largest[i / 9 % DEEP], fabsf(weight));
+    }
+    dnl_conv_desc desc = {.src = DNL_TENSOR(DNL_F32, 1, DEEP, WIDE, WIDE),
+                          .weights = DNL_CONSTANT(w, DNL_F32, DEEP, DEEP, 3, 3),
+                          .options.max_isa = isa};
+    dnl_op *op = dnl_conv(&desc, NULL);
+    CHECK(is_winograd(op));
+    double worst = 0;
+    for (int outlier = 4000; outlier < 24000; outlier += 1000) {
+        for (int i = 0; i < DEEP * WIDE * WIDE; i++)
+            x[i / WIDE / WIDE][i / WIDE % WIDE][i % WIDE] = (float)random_int(-1000, 1000) / 1000;
+        x[random_int(0, DEEP - 1)][random_int(0, WIDE - 1)][random_int(0, WIDE - 1)] =
+            (float)outlier;
+        CHECK(dnl_run(op, &(dnl_args){.src = x, .dst = y}) == DNL_OK);
+        for (int at = 0; at < 8 * OUT * OUT; at++) {
+            int output = at / OUT / OUT * 9, row = at / OUT % OUT, column = at % OUT;
+            double sum = 0, size = 0;
+            for (int i = 0; i < DEEP * 9; i++) {
+                double input = x[i / 9][row + i % 9 / 3][column + i % 3];
+                sum += input * w[output][i / 9][i % 9];
+                size += fabs(input) * largest[i / 9];
+            }
+            worst = fmax(worst, fabs(y[output][row][column] - sum) / size);
+        }
+    }
+    CHECK_THAT(worst <= 1.5e-4, "an error of %g of a window's size", worst);
+    dnl_destroy(op);
+}
+
 /* Nothing of a bad run or of bad weights may linger in the op. */
 static void recovers(dnl_isa isa)
 {
@@ -215,6 +253,7 @@ int main(int argc, char **argv)
     }
     RUN_ON_EACH_ISA(wide_kernels);
     RUN_ON_EACH_ISA(recovers);
+    RUN_ON_EACH_ISA(outliers_below_the_guard);
     RUN_ON_EACH_ISA(idle_taps);
     RUN_ON_EACH_ISA(usual_accuracy);
     RUN_ON_EACH_ISA(direct_opts_out);

@@ -34,19 +34,16 @@ static bool dnl_waits_for_memory(const dnl_conv_problem *p, int lanes)
 }
 
 /* The channels in a box. A channels-last image is read fastest in whole pixels, so long as their
- * weights stay in L1, and in whole rows, so long as the patch can hold those. Any other goes a
+ * weights stay in L1, and in whole rows, so long as L2 can hold those of a window. Any other goes a
  * cache line of channels at a time, or more if their planes fit in L1. */
 DNL_COLD static int64_t dnl_depthwise_channels(const dnl_cpu *cpu, const dnl_conv_problem *p,
                                                bool channels_last)
 {
     enum { LINE = DNL_CACHE_LINE / 4, MOST_PLANES = 128, PIECE = 64 /* of a long signal */ };
     const dnl_axis *x = &p->axis[DNL_X], *y = &p->axis[DNL_Y];
+    bool long_signal = channels_last && y->out == 1 && x->out > DNL_WIDEST_DEPTHWISE_BOX;
     int64_t taps = dnl_conv_taps(p),
-            row = 4 * dnl_patch_extent(x, false,
-                                       y->out > 1 || x->out <= DNL_WIDEST_DEPTHWISE_BOX ||
-                                               !channels_last
-                                           ? x->out
-                                           : (int64_t)PIECE);
+            row = 4 * dnl_patch_extent(x, false, long_signal ? (int64_t)PIECE : x->out);
     int64_t most = channels_last
                        ? dnl_min(cpu->l1_bytes / (taps > 9 ? 2 : 6) / (4 * taps),
                                  cpu->l2_bytes / 9 / row / (taps / x->taps))
@@ -60,10 +57,8 @@ DNL_COLD static bool dnl_plan_depthwise(dnl_setup *s, const dnl_conv_problem *p,
                                         const dnl_output *out, dnl_depthwise *d)
 {
     enum { MOST_TAPS = 256, LONGEST_EPILOGUE = 24, SHORT_RUN = 4 };
-    enum {
-        LATENCY_HIDDEN = 8,
-        MANY_TAPS = 25
-    }; /* with fewer taps, the next run overlaps this one */
+    /* With few taps, the next run overlaps this one, which hides the latency as well. */
+    enum { LATENCY_HIDDEN = 8, MANY_TAPS = 25 };
     int lanes = s->backend->lanes;
     int64_t taps = dnl_conv_taps(p);
     if (!dnl_is_depthwise(p) || taps > MOST_TAPS || p->axis[DNL_X].taps > DNL_MAX_ROW_TAPS)
@@ -89,10 +84,8 @@ DNL_COLD static bool dnl_plan_depthwise(dnl_setup *s, const dnl_conv_problem *p,
     if (d->prefetches)
         longest = dnl_min(longest, SHORT_RUN);
     d->run = dnl_even_block(p->axis[DNL_X].out, longest, 1);
-    d->chains = d->run < LATENCY_HIDDEN && taps > MANY_TAPS && taps > p->axis[DNL_X].taps &&
-                        2 * d->run + p->axis[DNL_X].taps + 2 <= s->backend->live_values
-                    ? 2
-                    : 1;
+    bool has_room = 2 * d->run + p->axis[DNL_X].taps + 2 <= s->backend->live_values;
+    d->chains = d->run < LATENCY_HIDDEN && taps > MANY_TAPS && has_room ? 2 : 1;
     patch->type = DNL_F32;
     /* Rows that are prefetched, or far apart, are best taken in whole pixels, and need no patch. */
     dnl_cpu cpu = *s->backend->cpu;

@@ -26,15 +26,15 @@ typedef struct dnl_direct {
     int64_t sums_pixel; /* 0 if the kernels write dst themselves */
     int64_t sums_row;   /* 0 if each row is finished before the next is begun */
     bool far_weights;
-    /* A call makes a piece of a box: a row, a plane or all of it. These are the bytes to the next.
-     */
-    int outermost; /* the piece's outermost axis, where Z stands for the planes */
-    int64_t patch_piece, sums_piece;
-    bool by_taps;     /* that axis is trimmed */
-    int trimmed_axis; /* one further out that is trimmed, if terms_an_outer_tap is not 0 */
-    int64_t terms_a_tap,
-        terms_an_outer_tap; /* the first are all the terms, unless it goes by taps */
-    bool checks_weights;
+    /* A call makes a piece of a box: a row, a plane or all of it. */
+    int outermost;                   /* the piece's outermost axis, where Z stands for the planes */
+    int64_t patch_piece, sums_piece; /* bytes to the next */
+
+    bool by_taps;               /* that axis is trimmed, so each of its taps has calls of its own */
+    int64_t terms_a_tap;        /* or all the terms, if it is not */
+    int trimmed_axis;           /* one further out that may be trimmed */
+    int64_t terms_an_outer_tap; /* 0 if it is not */
+    bool checks_weights;        /* trimming depends on their being finite */
 
     dnl_direct_kernels *sizes; /* they end with one of no pixels */
     dnl_kernel summing[2];     /* [the last panel]: a row of ones, or of zeros, times the weights */
@@ -99,11 +99,9 @@ static int64_t dnl_trim_call(const dnl_direct *d, const dnl_box *box, int64_t pi
     const dnl_axis *axis = d->base.problem.axis;
     int64_t tap = term / d->terms_a_tap;
     if (d->terms_an_outer_tap) {
-        int64_t output = d->trimmed_axis == DNL_Y
-                             ? box->y + piece % box->rows
-                             : box->z + (axis[DNL_Z].out == 1    ? 0
-                                         : d->outermost == DNL_Y ? piece
-                                                                 : piece / box->rows);
+        int64_t plane = d->outermost == DNL_X ? piece / box->rows : piece;
+        int64_t output = d->trimmed_axis == DNL_Y ? box->y + piece % box->rows
+                                                  : box->z + (axis[DNL_Z].out > 1 ? plane : 0);
         dnl_reach taps = dnl_taps_of_output(&axis[d->trimmed_axis], output);
         int64_t start = tap * d->terms_a_tap, end = term + call->count;
         int64_t first = dnl_min(dnl_max(term, start + taps.first * d->terms_an_outer_tap), end);
@@ -121,21 +119,27 @@ static int64_t dnl_trim_call(const dnl_direct *d, const dnl_box *box, int64_t pi
     return outputs.first * pixels;
 }
 
+/* Where src has the first tap of a box's first output. */
+static inline const char *dnl_first_window(const dnl_conv_block *block)
+{
+    const dnl_axis *axis = block->patches->problem->axis;
+    const int64_t starts[] = {block->box.z, block->box.y, block->box.x};
+    const char *window = dnl_image_of_box(block->patches, &block->box);
+    for (int i = 0; i < DNL_AXES; i++)
+        window += (starts[i] * axis[i].stride - axis[i].pad) * axis[i].src_stride;
+    return window;
+}
+
 static void dnl_compute_direct(const dnl_convolver *c, dnl_conv_block *block)
 {
     const dnl_direct *d = (const dnl_direct *)c;
     const dnl_box *box = &block->box;
     int64_t rows = box->planes * box->rows, term = 0;
+    int64_t piece_rows = d->outermost == DNL_X ? 1 : d->outermost == DNL_Y ? box->rows : rows;
     int64_t pieces = d->outermost == DNL_X ? rows : d->outermost == DNL_Y ? box->planes : 1;
     bool trims = (d->by_taps || d->terms_an_outer_tap) &&
                  (!d->checks_weights || block->weights[c->prepared_bytes - 1]);
-    if (!block->patch) {
-        const int64_t starts[] = {box->z, box->y, box->x};
-        block->patch = dnl_image_of_box(block->patches, box);
-        for (int i = 0; i < DNL_AXES; i++)
-            block->patch += (starts[i] * c->problem.axis[i].stride - c->problem.axis[i].pad) *
-                            c->problem.axis[i].src_stride;
-    }
+    block->patch = block->patch ? block->patch : dnl_first_window(block);
     if (d->by_taps)
         memset(block->scratch, 0, (size_t)(rows * d->sums_row));
     dnl_region ahead[DNL_MOST_REGIONS];
@@ -147,9 +151,7 @@ static void dnl_compute_direct(const dnl_convolver *c, dnl_conv_block *block)
             dnl_min(d->terms_a_call, d->terms_a_tap - (d->by_taps ? term % d->terms_a_tap : term));
         call.partials = term > 0 || d->by_taps;
         for (int64_t piece = 0; piece < pieces; piece++) {
-            call.rows = box->width * (d->outermost == DNL_X   ? 1
-                                      : d->outermost == DNL_Y ? box->rows
-                                                              : rows);
+            call.rows = box->width * piece_rows;
             call.count = count;
             call.pairs = d->pairs + term;
             int64_t first = trims ? dnl_trim_call(d, box, piece, term, &call) : 0;

@@ -51,8 +51,9 @@ DNL_COLD static void dnl_block_direct_weights(const dnl_cpu *cpu, dnl_direct *d)
 DNL_COLD static double dnl_direct_cycles(const dnl_setup *s, const dnl_direct *d,
                                          const dnl_product *product)
 {
-    const double call = 30, term = 3, trip = 2, lower_tiles = 1.03;
-
+    const double call = 30, term = 3; /* the second is for each tile */
+    const double trip = 2,
+                 lower_tiles = 1.03; /* for each vector of sums; and as trimming leaves them */
     const dnl_convolver *c = &d->base;
     const dnl_conv_problem *p = &c->problem;
     const dnl_conv_patch *patch = &c->patch;
@@ -90,7 +91,7 @@ DNL_COLD static double dnl_direct_cycles(const dnl_setup *s, const dnl_direct *d
            (d->sums_pixel ? dnl_finishing_cycles(s, c, d->sums_pixel, 4) : 0);
 }
 
-/* Gives the trimmed axes, which are bits, their parts. Returns false if they cannot all be. */
+/* `trimmed` has a bit for each axis that is to be. Returns false if no piece allows them all. */
 DNL_COLD static bool dnl_choose_pieces(dnl_direct *d, bool seamless, int trimmed)
 {
     const dnl_conv_problem *p = &d->base.problem;

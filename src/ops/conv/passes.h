@@ -1,7 +1,7 @@
 /* The forward pass and backward data: each becomes problems, which go to their cheapest methods.
  *
  * Going from a layer's wide tensor to its narrow one is the forward problem. Going the other way is
- * its adjoint: one forward problem for each phase of the strides. */
+ * its adjoint: one forward problem for each phase of the strides, or else a scatter. */
 #ifndef DNL_OPS_CONV_PASSES_H
 #define DNL_OPS_CONV_PASSES_H
 
@@ -13,7 +13,7 @@
 #include "unroll.h"
 #include "winograd_plan.h"
 
-/* What a run of one costs beside its boxes. */
+/* What starting a method costs, beside its boxes. */
 static const double dnl_cycles_a_convolver = 700;
 
 typedef struct dnl_conv_candidates {
@@ -36,14 +36,8 @@ DNL_COLD static bool dnl_exchange_inputs_and_taps(dnl_conv_problem *p)
         p->groups > 1 || p->inputs == 0 || z->in * z->taps * z->out > 1 || z->pad != 0)
         return false;
     dnl_axis inputs = {p->inputs, 1, p->inputs, 1, 1, 0, p->src_channel, p->weights_input};
-    dnl_axis windows = {x->out,
-                        x->out,
-                        1,
-                        1,
-                        1,
-                        0,
-                        x->out > 1 ? x->stride * x->src_stride : x->taps * x->src_stride,
-                        0};
+    int64_t window = (x->out > 1 ? x->stride : x->taps) * x->src_stride;
+    dnl_axis windows = {x->out, x->out, 1, 1, 1, 0, window, 0};
     p->inputs = x->taps;
     p->src_channel = x->src_stride;
     p->weights_input = x->tap_stride;
@@ -143,15 +137,16 @@ DNL_COLD static void dnl_unrolled_space(const dnl_conv_problem *p, const dnl_unr
 /* If no window meets the padding, src is the matrix already: windows and taps are just strides. */
 DNL_COLD static bool dnl_view_windows(const dnl_conv_problem *p, dnl_unrolled *matrix)
 {
+    if (p->batch.dynamic || dnl_has_padding(p) ||
+        p->axis[DNL_Z].pad | p->axis[DNL_Y].pad | p->axis[DNL_X].pad)
+        return false;
     *matrix = dnl_src_as_matrix(p);
     for (int i = 0; i < DNL_AXES; i++) {
         const dnl_axis *axis = &p->axis[i];
-
         matrix->pixel[i] = axis->out > 1 ? axis->stride * axis->src_stride : 0;
         matrix->tap[i] = axis->taps > 1 ? axis->dilation * axis->src_stride : 0;
     }
-    return !p->batch.dynamic && !dnl_has_padding(p) &&
-           !(p->axis[DNL_Z].pad | p->axis[DNL_Y].pad | p->axis[DNL_X].pad);
+    return true;
 }
 
 /* A product's own estimate supposes that src is dense, and that k is one run. */
@@ -212,7 +207,6 @@ DNL_COLD static bool dnl_try_scattering(dnl_setup *s, const dnl_conv_layer *laye
                                         dnl_conv_candidates *c)
 {
     const dnl_cpu *cpu = s->backend->cpu;
-
     int64_t phases = dnl_count_phases(layer);
     if ((phases == 1 && dnl_adder_multiplies(whole)) ||
         !dnl_plan_scatter(s, whole, &c->scatter, &c->other_scatter))
