@@ -150,7 +150,7 @@ DNL_COLD static bool dnl_writes_out(const dnl_generator *g, const dnl_walk *walk
         FEW_ROWS = 48,
         FEWEST_TILES = 3,
         SMALLEST_L1 = 32768,
-        PAGE = 4096,
+        LONG_PANEL = 8192,
         MOST_INSTRUCTIONS = 1100
     };
     const dnl_kernel_desc *desc = g->desc;
@@ -158,7 +158,7 @@ DNL_COLD static bool dnl_writes_out(const dnl_generator *g, const dnl_walk *walk
     double step = dnl_step_instructions(desc->format, walk->multiplies / walk->b_loads, vectors);
     bool from_l2 = g->packing || desc->cols * desc->k * dnl_type_size(desc->format.b) > SMALLEST_L1;
     /* Short packed panels are already one stream. */
-    bool one_stream = !g->packing && desc->layout[DNL_SLOT_B].padded && desc->b_panel < PAGE;
+    bool one_stream = !g->packing && desc->layout[DNL_SLOT_B].padded && desc->b_panel < LONG_PANEL;
     return from_l2 && !one_stream && desc->batch == DNL_BATCH_SINGLE && desc->rows <= FEW_ROWS &&
            desc->cols >= (int64_t)FEWEST_TILES * desc->nr &&
            (double)walk->steps * step * (desc->resumes ? 4 : 1) <= (int)MOST_INSTRUCTIONS;

@@ -89,7 +89,10 @@ DNL_COLD static double dnl_step_cycles(const dnl_backend *backend, const dnl_pro
         return step + load * vectors;
     /* A few rows of tiles must either come back for a live B's scattered rows, or pack them. */
     const double scattered = 0.2;
-    bool comes_back = p->b_in_rows && p->m > tile->mr && p->m <= MANY_ROWS;
+    /* But a narrow tile takes only a line from each row of groups, which is worse if those lines
+     * crowd into a few cache sets. */
+    bool crowds = tile->format.group > 1 && p->n * dnl_type_size(p->b) % 1024 == 0;
+    bool comes_back = p->b_in_rows && p->m > tile->mr && p->m <= MANY_ROWS && !crowds;
     return step + step_in_l2 + (load_from_l2 + (comes_back ? scattered : 0)) * vectors;
 }
 
