@@ -6195,6 +6195,7 @@ enum { DNL_X86_FULL = -1, DNL_X86_HALF = -2, DNL_X86_QUARTER = -4 };
     ROW(VFNMADD231PS,   66, 0F38, 0xBC, -1, 0, BOTH, DNL_X86_FULL) \
     ROW(VCMPPS,         NP, 0F,   0xC2, -1, 0, BOTH, DNL_X86_FULL) /* EVEX: into a mask */ \
     ROW(VBLENDVPS,      66, 0F3A, 0x4A, -1, 0, VEX,  DNL_X86_FULL) \
+    ROW(VBLENDPS,       66, 0F3A, 0x0C, -1, 0, VEX,  DNL_X86_FULL) \
     ROW(VBLENDMPS,      66, 0F38, 0x65, -1, 0, EVEX, DNL_X86_FULL) \
     /* Bits and integers */ \
     ROW(VANDPS,         NP, 0F,   0x54, -1, 0, BOTH, DNL_X86_FULL) \
@@ -7877,7 +7878,7 @@ DNL_COLD static bool dnl_writes_out(const dnl_generator *g, const dnl_walk *walk
         FEW_ROWS = 48,
         FEWEST_TILES = 3,
         SMALLEST_L1 = 32768,
-        PAGE = 4096,
+        LONG_PANEL = 8192,
         MOST_INSTRUCTIONS = 1100
     };
     const dnl_kernel_desc *desc = g->desc;
@@ -7885,7 +7886,7 @@ DNL_COLD static bool dnl_writes_out(const dnl_generator *g, const dnl_walk *walk
     double step = dnl_step_instructions(desc->format, walk->multiplies / walk->b_loads, vectors);
     bool from_l2 = g->packing || desc->cols * desc->k * dnl_type_size(desc->format.b) > SMALLEST_L1;
     /* Short packed panels are already one stream. */
-    bool one_stream = !g->packing && desc->layout[DNL_SLOT_B].padded && desc->b_panel < PAGE;
+    bool one_stream = !g->packing && desc->layout[DNL_SLOT_B].padded && desc->b_panel < LONG_PANEL;
     return from_l2 && !one_stream && desc->batch == DNL_BATCH_SINGLE && desc->rows <= FEW_ROWS &&
            desc->cols >= (int64_t)FEWEST_TILES * desc->nr &&
            (double)walk->steps * step * (desc->resumes ? 4 : 1) <= (int)MOST_INSTRUCTIONS;
@@ -8418,7 +8419,7 @@ static void dnl_emit_dot_tile(dnl_generator *g, dnl_registers *tile)
  * ============================================================================================= */
 
 /* Transposes a few rows that lie woven together, as the channels of pixels do, without leaving the
- * registers of AVX-512.
+ * registers.
  *
  *     woven    a0 b0 c0 a1 b1 c1 a2 b2 | c2 a3 b3 c3 a4 b4 c4 a5 | b5 c5 a6 b6 c6 a7 b7 c7
  *     apart    a0 a1 a2 a3 a4 a5 a6 a7 | b0 b1 b2 b3 b4 b5 b6 b7 | c0 c1 c2 c3 c4 c5 c6 c7
@@ -8431,6 +8432,12 @@ static void dnl_emit_dot_tile(dnl_generator *g, dnl_registers *tile)
 #define DNL_X86_WEAVE_H
 
 enum { DNL_MOST_WOVEN_ROWS = 8 };
+
+/* Eight rows take a permutation of two registers, which AVX2 lacks. */
+static inline int dnl_most_woven_rows(int lanes)
+{
+    return DNL_MOST_WOVEN_ROWS - (lanes < 16);
+}
 
 typedef struct dnl_loom {
     dnl_registers *tile; /* it has one register for each row */
@@ -8457,21 +8464,21 @@ DNL_COLD static void dnl_emit_quick_halving(dnl_generator *g, const dnl_loom *lo
     }
 }
 
-/* Takes each row from the two registers of its set, or from the one that blends have filled. */
+/* Takes each row from the two registers of its set, or from the one that holds it all. */
 DNL_COLD static void dnl_emit_sorting(dnl_generator *g, const dnl_loom *loom)
 {
     dnl_registers from = *loom->tile;
-    int sets = loom->sets, rows = from.rows / sets;
+    int sets = loom->sets, rows = from.rows / sets, lanes = g->lanes;
     uint32_t order[DNL_MOST_WOVEN_ROWS * 16];
-    for (int i = 0; i < rows * 16; i++) {
-        int row = i % rows, apart = row * 16 + i / rows;
-        int woven = (rows == 2 ? i / 16 : row) * 16 + loom->place[i % 16];
+    for (int i = 0; i < rows * lanes; i++) {
+        int row = i % rows, apart = row * lanes + i / rows;
+        int woven = (rows == 2 ? i / lanes : row) * lanes + loom->place[i % lanes];
         order[loom->weaves ? woven : apart] = (uint32_t)(loom->weaves ? apart : woven);
     }
     for (int i = 0; i < from.rows; i++) {
         int to = dnl_take(g);
         dnl_x86_vm(g->x, DNL_VMOVUPS, to,
-                   dnl_x86_constant(g->x, &order[(size_t)(i / sets) * 16], 64));
+                   dnl_x86_constant(g->x, &order[(size_t)(i / sets) * (size_t)lanes], g->x->width));
         if (rows == 2)
             dnl_x86_vvv(g->x, DNL_VPERMI2PS, to, from.reg[i % sets], from.reg[i % sets + sets]);
         else
@@ -8487,15 +8494,17 @@ DNL_COLD static void dnl_emit_blending(dnl_generator *g, const dnl_loom *loom)
     int sets = loom->sets, rows = from.rows / sets;
     for (int tooth = 0; tooth < rows; tooth++) {
         uint64_t lanes = 0;
-        for (int i = tooth; tooth && i < 16; i += rows)
+        for (int i = tooth; tooth && i < g->lanes; i += rows)
             lanes |= 1U << loom->place[i];
         dnl_emit_mask(g, DNL_MASK_COMB, lanes);
         for (int woven = 0; woven < from.rows; woven++) {
-            int apart = (woven / sets * 16 + tooth) % rows * sets + woven % sets;
+            int apart = (woven / sets * g->lanes + tooth) % rows * sets + woven % sets;
             uint8_t *to = &loom->tile->reg[loom->weaves ? woven : apart];
             int source = from.reg[loom->weaves ? apart : woven], before = *to;
             *to = (uint8_t)(tooth == 0 ? source : tooth == 1 ? dnl_take(g) : before);
-            if (tooth)
+            if (tooth && !dnl_is_avx512(g))
+                dnl_x86_vvmi(g->x, DNL_VBLENDPS, *to, before, dnl_reg(source), (int)lanes);
+            else if (tooth)
                 dnl_x86_vvm(g->x, DNL_VBLENDMPS, *to, before,
                             dnl_masked(dnl_reg(source), DNL_MASK_COMB, false));
         }
@@ -8506,11 +8515,11 @@ DNL_COLD static void dnl_emit_blending(dnl_generator *g, const dnl_loom *loom)
 DNL_COLD static void dnl_emit_weave(dnl_generator *g, dnl_registers *tile, bool weaves)
 {
     dnl_loom loom = {tile, weaves, 1, {0}};
-    while (tile->rows / loom.sets % 2 == 0 && tile->rows / loom.sets > 2)
+    while (tile->rows / loom.sets % 2 == 0 && (tile->rows / loom.sets > 2 || !dnl_is_avx512(g)))
         loom.sets *= 2;
-    int run = 4 / loom.sets; /* elements that stay together */
-    for (int i = 0; i < 16; i++)
-        loom.place[i] = i % run + i / run % 4 * 4 + i / run / 4 * run;
+    int run = 4 / loom.sets, parts = g->lanes / 4; /* a run of elements stays together */
+    for (int i = 0; i < g->lanes; i++)
+        loom.place[i] = i % run + i / run % parts * 4 + i / run / parts * run;
     bool blends = tile->rows / loom.sets > 2;
 
     for (int step = 1; !weaves && step < loom.sets; step *= 2)
@@ -8528,8 +8537,8 @@ DNL_COLD static void dnl_emit_weave(dnl_generator *g, dnl_registers *tile, bool 
 static inline bool dnl_is_woven(const dnl_generator *g, const dnl_layout *layout)
 {
     int64_t rows = g->desc->rows;
-    return dnl_is_avx512(g) && g->desc->row_counts == DNL_ROWS_EXACT && rows > 1 &&
-           rows <= DNL_MOST_WOVEN_ROWS && layout->col == rows * layout->row;
+    return g->desc->row_counts == DNL_ROWS_EXACT && rows > 1 &&
+           rows <= dnl_most_woven_rows(g->lanes) && layout->col == rows * layout->row;
 }
 
 #endif
@@ -9196,7 +9205,10 @@ DNL_COLD static double dnl_step_cycles(const dnl_backend *backend, const dnl_pro
         return step + load * vectors;
     /* A few rows of tiles must either come back for a live B's scattered rows, or pack them. */
     const double scattered = 0.2;
-    bool comes_back = p->b_in_rows && p->m > tile->mr && p->m <= MANY_ROWS;
+    /* But a narrow tile takes only a line from each row of groups, which is worse if those lines
+     * crowd into a few cache sets. */
+    bool crowds = tile->format.group > 1 && p->n * dnl_type_size(p->b) % 1024 == 0;
+    bool comes_back = p->b_in_rows && p->m > tile->mr && p->m <= MANY_ROWS && !crowds;
     return step + step_in_l2 + (load_from_l2 + (comes_back ? scattered : 0)) * vectors;
 }
 
@@ -9291,7 +9303,9 @@ DNL_COLD static void dnl_choose_broadcast_tile(const dnl_backend *backend, const
 DNL_COLD static void dnl_choose_dot_tile(const dnl_backend *backend, const dnl_product *p,
                                          dnl_tile *tile)
 {
-    int registers = dnl_vector_registers(backend);
+    /* AVX2 takes a register to gather a tail that ends within a group. */
+    int registers = dnl_vector_registers(backend) -
+                    (backend->lanes == 8 && tile->format.group == 4 && p->k % 4);
     int64_t cols = dnl_min(p->n, backend->lanes);
     int64_t steps = dnl_div_up(p->k, (int64_t)tile->format.group * backend->lanes);
     tile->nr = backend->lanes;
@@ -9880,7 +9894,7 @@ static void dnl_x86_start(dnl_x86_backend *self, dnl_isa isa, const dnl_cpu *cpu
     self->base.live_values = dnl_vector_registers(&self->base) - DNL_STEP_REGISTERS;
     self->base.rounds_bf16 = isa != DNL_ISA_AVX2 && cpu->features & DNL_CPU_AVX512_BF16;
     self->base.near_stride = isa == DNL_ISA_AVX2 ? 0 : DNL_WIDEST_COMB;
-    self->base.woven_rows = isa == DNL_ISA_AVX2 ? 1 : DNL_MOST_WOVEN_ROWS;
+    self->base.woven_rows = dnl_most_woven_rows(self->base.lanes);
     self->base.cpu = cpu;
     self->base.arena = arena;
     self->base.tile = dnl_x86_tile;
@@ -12137,7 +12151,11 @@ DNL_COLD static dnl_plan dnl_choose_method(const dnl_backend *backend, const dnl
 {
     dnl_plan best, other;
     dnl_price_method(backend, p, DNL_METHOD_BROADCAST, &best);
-    dnl_problem singly = *p;
+    dnl_problem upright = *p, singly = *p;
+    upright.strided_down = p->strided_operands;
+    if (best.turned && dnl_price_method(backend, &upright, DNL_METHOD_BROADCAST, &other) &&
+        other.cycles < best.cycles)
+        best = other;
     singly.ungrouped = true;
     if (best.tile.format.a == DNL_BF16 &&
         dnl_price_method(backend, &singly, DNL_METHOD_BROADCAST, &other) &&

@@ -376,6 +376,31 @@ static void check_element(const struct element *element, dnl_isa isa)
     dnl_destroy(op);
 }
 
+/* A kernel that ran out of registers would still be right, but on the portable back end. Tails take
+ * the most: those of n while B is interleaved, and those of k that end within a group. */
+static void registers_suffice(dnl_isa isa)
+{
+    static const dnl_type types[][2] = {{DNL_F32, DNL_F32}, {DNL_BF16, DNL_BF16}, {DNL_U8, DNL_S8}};
+    static const int widths[] = {2, 4, 7, 15, 23, 31, 47, 63, 79, 127}, depths[] = {7, 62, 215};
+    for (int i = 0; i < 16 * 2 * COUNT(types) * COUNT(depths); i++) {
+        int m = 1 + i % 16, k = depths[i / 32 % COUNT(depths)];
+        const dnl_type *type = types[i / 32 / COUNT(depths)];
+        for (int j = 0; j < COUNT(widths); j++) {
+            int n = widths[j];
+            dnl_matmul_desc desc = {.src = DNL_TENSOR(type[0], m, k),
+                                    .weights = DNL_TENSOR(type[1], k, n),
+                                    .options.max_isa = isa};
+            if (i / 16 % 2)
+                desc.weights = dnl_transposed(DNL_TENSOR(type[1], n, k));
+            dnl_op *op = dnl_matmul(&desc, NULL);
+            char text[256];
+            CHECK_THAT(op && !strstr(dnl_describe(op, text, sizeof text), "because"),
+                       "case %d, of %d x %d x %d, fell back", i, m, n, k);
+            dnl_destroy(op);
+        }
+    }
+}
+
 int main(int argc, char **argv)
 {
     check_begin(argc, argv);
@@ -393,6 +418,7 @@ int main(int argc, char **argv)
     RUN(operand_that_the_bias_needs);
     RUN(any_stride_without_elements);
     RUN_ON_EACH_ISA(longest_epilogue);
+    RUN_ON_EACH_ISA(registers_suffice);
 
     check_isa_list list = check_isas();
     for (int level = 0; level < list.count; level++) {

@@ -267,7 +267,11 @@ DNL_COLD static dnl_plan dnl_choose_method(const dnl_backend *backend, const dnl
 {
     dnl_plan best, other;
     dnl_price_method(backend, p, DNL_METHOD_BROADCAST, &best);
-    dnl_problem singly = *p;
+    dnl_problem upright = *p, singly = *p;
+    upright.strided_down = p->strided_operands;
+    if (best.turned && dnl_price_method(backend, &upright, DNL_METHOD_BROADCAST, &other) &&
+        other.cycles < best.cycles)
+        best = other;
     singly.ungrouped = true;
     if (best.tile.format.a == DNL_BF16 &&
         dnl_price_method(backend, &singly, DNL_METHOD_BROADCAST, &other) &&

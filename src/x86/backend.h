@@ -65,7 +65,7 @@ static void dnl_x86_start(dnl_x86_backend *self, dnl_isa isa, const dnl_cpu *cpu
     self->base.live_values = dnl_vector_registers(&self->base) - DNL_STEP_REGISTERS;
     self->base.rounds_bf16 = isa != DNL_ISA_AVX2 && cpu->features & DNL_CPU_AVX512_BF16;
     self->base.near_stride = isa == DNL_ISA_AVX2 ? 0 : DNL_WIDEST_COMB;
-    self->base.woven_rows = isa == DNL_ISA_AVX2 ? 1 : DNL_MOST_WOVEN_ROWS;
+    self->base.woven_rows = dnl_most_woven_rows(self->base.lanes);
     self->base.cpu = cpu;
     self->base.arena = arena;
     self->base.tile = dnl_x86_tile;

@@ -47,6 +47,7 @@ enum { DNL_X86_FULL = -1, DNL_X86_HALF = -2, DNL_X86_QUARTER = -4 };
     ROW(VFNMADD231PS,   66, 0F38, 0xBC, -1, 0, BOTH, DNL_X86_FULL) \
     ROW(VCMPPS,         NP, 0F,   0xC2, -1, 0, BOTH, DNL_X86_FULL) /* EVEX: into a mask */ \
     ROW(VBLENDVPS,      66, 0F3A, 0x4A, -1, 0, VEX,  DNL_X86_FULL) \
+    ROW(VBLENDPS,       66, 0F3A, 0x0C, -1, 0, VEX,  DNL_X86_FULL) \
     ROW(VBLENDMPS,      66, 0F38, 0x65, -1, 0, EVEX, DNL_X86_FULL) \
     /* Bits and integers */ \
     ROW(VANDPS,         NP, 0F,   0x54, -1, 0, BOTH, DNL_X86_FULL) \

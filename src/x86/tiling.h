@@ -187,7 +187,9 @@ DNL_COLD static void dnl_choose_broadcast_tile(const dnl_backend *backend, const
 DNL_COLD static void dnl_choose_dot_tile(const dnl_backend *backend, const dnl_product *p,
                                          dnl_tile *tile)
 {
-    int registers = dnl_vector_registers(backend);
+    /* AVX2 takes a register to gather a tail that ends within a group. */
+    int registers = dnl_vector_registers(backend) -
+                    (backend->lanes == 8 && tile->format.group == 4 && p->k % 4);
     int64_t cols = dnl_min(p->n, backend->lanes);
     int64_t steps = dnl_div_up(p->k, (int64_t)tile->format.group * backend->lanes);
     tile->nr = backend->lanes;

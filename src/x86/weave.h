@@ -1,5 +1,5 @@
 /* Transposes a few rows that lie woven together, as the channels of pixels do, without leaving the
- * registers of AVX-512.
+ * registers.
  *
  *     woven    a0 b0 c0 a1 b1 c1 a2 b2 | c2 a3 b3 c3 a4 b4 c4 a5 | b5 c5 a6 b6 c6 a7 b7 c7
  *     apart    a0 a1 a2 a3 a4 a5 a6 a7 | b0 b1 b2 b3 b4 b5 b6 b7 | c0 c1 c2 c3 c4 c5 c6 c7
@@ -14,6 +14,12 @@
 #include "access.h"
 
 enum { DNL_MOST_WOVEN_ROWS = 8 };
+
+/* Eight rows take a permutation of two registers, which AVX2 lacks. */
+static inline int dnl_most_woven_rows(int lanes)
+{
+    return DNL_MOST_WOVEN_ROWS - (lanes < 16);
+}
 
 typedef struct dnl_loom {
     dnl_registers *tile; /* it has one register for each row */
@@ -40,21 +46,21 @@ DNL_COLD static void dnl_emit_quick_halving(dnl_generator *g, const dnl_loom *lo
     }
 }
 
-/* Takes each row from the two registers of its set, or from the one that blends have filled. */
+/* Takes each row from the two registers of its set, or from the one that holds it all. */
 DNL_COLD static void dnl_emit_sorting(dnl_generator *g, const dnl_loom *loom)
 {
     dnl_registers from = *loom->tile;
-    int sets = loom->sets, rows = from.rows / sets;
+    int sets = loom->sets, rows = from.rows / sets, lanes = g->lanes;
     uint32_t order[DNL_MOST_WOVEN_ROWS * 16];
-    for (int i = 0; i < rows * 16; i++) {
-        int row = i % rows, apart = row * 16 + i / rows;
-        int woven = (rows == 2 ? i / 16 : row) * 16 + loom->place[i % 16];
+    for (int i = 0; i < rows * lanes; i++) {
+        int row = i % rows, apart = row * lanes + i / rows;
+        int woven = (rows == 2 ? i / lanes : row) * lanes + loom->place[i % lanes];
         order[loom->weaves ? woven : apart] = (uint32_t)(loom->weaves ? apart : woven);
     }
     for (int i = 0; i < from.rows; i++) {
         int to = dnl_take(g);
         dnl_x86_vm(g->x, DNL_VMOVUPS, to,
-                   dnl_x86_constant(g->x, &order[(size_t)(i / sets) * 16], 64));
+                   dnl_x86_constant(g->x, &order[(size_t)(i / sets) * (size_t)lanes], g->x->width));
         if (rows == 2)
             dnl_x86_vvv(g->x, DNL_VPERMI2PS, to, from.reg[i % sets], from.reg[i % sets + sets]);
         else
@@ -70,15 +76,17 @@ DNL_COLD static void dnl_emit_blending(dnl_generator *g, const dnl_loom *loom)
     int sets = loom->sets, rows = from.rows / sets;
     for (int tooth = 0; tooth < rows; tooth++) {
         uint64_t lanes = 0;
-        for (int i = tooth; tooth && i < 16; i += rows)
+        for (int i = tooth; tooth && i < g->lanes; i += rows)
             lanes |= 1U << loom->place[i];
         dnl_emit_mask(g, DNL_MASK_COMB, lanes);
         for (int woven = 0; woven < from.rows; woven++) {
-            int apart = (woven / sets * 16 + tooth) % rows * sets + woven % sets;
+            int apart = (woven / sets * g->lanes + tooth) % rows * sets + woven % sets;
             uint8_t *to = &loom->tile->reg[loom->weaves ? woven : apart];
             int source = from.reg[loom->weaves ? apart : woven], before = *to;
             *to = (uint8_t)(tooth == 0 ? source : tooth == 1 ? dnl_take(g) : before);
-            if (tooth)
+            if (tooth && !dnl_is_avx512(g))
+                dnl_x86_vvmi(g->x, DNL_VBLENDPS, *to, before, dnl_reg(source), (int)lanes);
+            else if (tooth)
                 dnl_x86_vvm(g->x, DNL_VBLENDMPS, *to, before,
                             dnl_masked(dnl_reg(source), DNL_MASK_COMB, false));
         }
@@ -89,11 +97,11 @@ DNL_COLD static void dnl_emit_blending(dnl_generator *g, const dnl_loom *loom)
 DNL_COLD static void dnl_emit_weave(dnl_generator *g, dnl_registers *tile, bool weaves)
 {
     dnl_loom loom = {tile, weaves, 1, {0}};
-    while (tile->rows / loom.sets % 2 == 0 && tile->rows / loom.sets > 2)
+    while (tile->rows / loom.sets % 2 == 0 && (tile->rows / loom.sets > 2 || !dnl_is_avx512(g)))
         loom.sets *= 2;
-    int run = 4 / loom.sets; /* elements that stay together */
-    for (int i = 0; i < 16; i++)
-        loom.place[i] = i % run + i / run % 4 * 4 + i / run / 4 * run;
+    int run = 4 / loom.sets, parts = g->lanes / 4; /* a run of elements stays together */
+    for (int i = 0; i < g->lanes; i++)
+        loom.place[i] = i % run + i / run % parts * 4 + i / run / parts * run;
     bool blends = tile->rows / loom.sets > 2;
 
     for (int step = 1; !weaves && step < loom.sets; step *= 2)
@@ -111,8 +119,8 @@ DNL_COLD static void dnl_emit_weave(dnl_generator *g, dnl_registers *tile, bool 
 static inline bool dnl_is_woven(const dnl_generator *g, const dnl_layout *layout)
 {
     int64_t rows = g->desc->rows;
-    return dnl_is_avx512(g) && g->desc->row_counts == DNL_ROWS_EXACT && rows > 1 &&
-           rows <= DNL_MOST_WOVEN_ROWS && layout->col == rows * layout->row;
+    return g->desc->row_counts == DNL_ROWS_EXACT && rows > 1 &&
+           rows <= dnl_most_woven_rows(g->lanes) && layout->col == rows * layout->row;
 }
 
 #endif

@@ -60,6 +60,7 @@ static const form vector_forms[DNL_VECTOR_OPS] = {
     FORM(DNL_VFNMADD231PS, "vfnmadd231ps", "vvV", BROADCASTS),
     FORM(DNL_VCMPPS, "vcmpps", "cvVi", BROADCASTS),
     FORM(DNL_VBLENDVPS, "vblendvps", "vvVI", 0),
+    FORM(DNL_VBLENDPS, "vblendps", "vvVi", 0),
     FORM(DNL_VBLENDMPS, "vblendmps", "vvV", BROADCASTS),
     FORM(DNL_VANDPS, "vandps", "vvV", BROADCASTS),
     FORM(DNL_VORPS, "vorps", "vvV", BROADCASTS),
