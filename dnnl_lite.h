@@ -8880,6 +8880,8 @@ DNL_COLD static void dnl_emit_tile(dnl_lowering *epilogue, int rows, int cols)
 
     if (desc->prefetch_rate > 0 && !desc->output_is_near)
         dnl_emit_prefetch_output(g, &tile);
+    if (desc->method == DNL_METHOD_MAP && desc->prefetch_rate > 0)
+        dnl_emit_prefetch(g, desc->prefetch_rate * rows * tile.vectors * g->lanes - 1);
     if (desc->method == DNL_METHOD_BROADCAST)
         dnl_emit_broadcast_tile(g, &tile);
     else if (desc->method == DNL_METHOD_DOT)
