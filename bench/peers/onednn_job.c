@@ -161,14 +161,6 @@ void fuse(job *j, const problem *p, const tensor *scale, int mask)
     }
 }
 
-bool accept_plan(job *j, dnnl_status_t status)
-{
-    if (!attempt(j, status) || !attempt(j, dnnl_primitive_create(&j->main.primitive, j->plan)))
-        return false;
-    bind_new(j, DNNL_ARG_SCRATCHPAD);
-    return !j->failed;
-}
-
 static bool is_named(const step *s, const char *part)
 {
     const_dnnl_primitive_desc_t plan = NULL;
@@ -176,6 +168,29 @@ static bool is_named(const step *s, const char *part)
     dnnl_primitive_get_primitive_desc(s->primitive, &plan);
     dnnl_primitive_desc_query(plan, dnnl_query_impl_info_str, 0, &name);
     return strstr(name, part) != NULL;
+}
+
+/* With a stride and few channels, its 1x1 kernels for the weights' gradient write past the scratch
+ * that they ask for, by up to a whole vector for each element. The rest is never touched. */
+static void bind_roomy_scratch(job *j)
+{
+    enum { PAGE = 4096, LANES = 16 };
+    const_dnnl_memory_desc_t layout = chosen_layout(j, DNNL_ARG_SCRATCHPAD);
+    size_t pages = LANES * (dnnl_memory_desc_get_size(layout) / PAGE + 1);
+    void *room = j->buffers[j->buffer_count++] = aligned_alloc(PAGE, pages * PAGE);
+    j->failed |= !room;
+    add_argument(&j->main, DNNL_ARG_SCRATCHPAD, make_memory(j, layout, room));
+}
+
+bool accept_plan(job *j, dnnl_status_t status)
+{
+    if (!attempt(j, status) || !attempt(j, dnnl_primitive_create(&j->main.primitive, j->plan)))
+        return false;
+    if (is_named(&j->main, "1x1"))
+        bind_roomy_scratch(j);
+    else
+        bind_new(j, DNNL_ARG_SCRATCHPAD);
+    return !j->failed;
 }
 
 static bool make_reorder(job *j, step *s, dnnl_memory_t from, dnnl_memory_t to)
