@@ -7148,18 +7148,30 @@ static void dnl_emit_exact_rounding(dnl_generator *g, int to, int from)
     dnl_x86_vvm(x, DNL_VPSUBW, to, to, dnl_masked(words, DNL_MASK_SELECT, false));
 }
 
+/* Stores 16-bit elements that lie side by side in the register. */
+DNL_COLD static void dnl_emit_packed_store(dnl_generator *g, dnl_span span, int from)
+{
+    if (span.stride == span.size && dnl_is_avx512(g))
+        dnl_x86_mv(g->x, DNL_VMOVDQU16_TO, dnl_narrowest(g, span, span.size, false), from);
+    else
+        dnl_emit_scatter(g, span, from);
+}
+
+/* Only a product may treat subnormals as zero. */
+static inline bool dnl_rounds_exactly(const dnl_generator *g)
+{
+    return g->desc->method == DNL_METHOD_MAP || g->desc->method == DNL_METHOD_TRANSPOSE;
+}
+
 /* Stores floats as DNL_ROUNDED_BF16. */
 DNL_COLD static void dnl_emit_rounding_store(dnl_generator *g, dnl_span span, int from)
 {
     int narrow = dnl_take(g);
-    if (g->desc->method == DNL_METHOD_MAP || g->desc->method == DNL_METHOD_TRANSPOSE)
+    if (dnl_rounds_exactly(g))
         dnl_emit_exact_rounding(g, narrow, from);
     else
         dnl_x86_vvv(g->x, DNL_VCVTNE2PS2BF16, narrow, from, from);
-    if (span.stride == span.size)
-        dnl_x86_mv(g->x, DNL_VMOVDQU16_TO, dnl_narrowest(g, span, span.size, false), narrow);
-    else
-        dnl_emit_scatter(g, span, narrow);
+    dnl_emit_packed_store(g, span, narrow);
     dnl_give(g, narrow);
 }
 
@@ -7203,7 +7215,7 @@ typedef struct dnl_lowering {
     uint8_t reg[DNL_MAX_STEPS][DNL_MAX_SPOTS];
 
     /* The step being lowered. */
-    int step, spot;
+    int step, spot, count; /* the last is of the spots */
     const dnl_spot *spots;
     int spare;              /* registers that no value needs */
     uint32_t shared_inputs; /* a bit for each of the step's inputs that is fetched once */
@@ -7411,21 +7423,54 @@ DNL_COLD static int dnl_lower_from_f16(dnl_lowering *l, dnl_value v)
 
 enum { DNL_NEAREST_EVEN = 0, DNL_QUIETLY = 8 }; /* in the immediate of an instruction that rounds */
 
+/* Halves that go straight to a store need not be spread over the lanes first. */
+static bool dnl_stays_packed(const dnl_lowering *l, dnl_value v)
+{
+    const dnl_step *step = &l->program->steps[v];
+    return step->op == DNL_LANE_TO_F16 && l->last_use[v] == v + 1 && step[1].op == DNL_LANE_STORE &&
+           step[1].type == DNL_F16;
+}
+
 static int dnl_lower_to_f16(dnl_lowering *l, dnl_value v)
 {
     int from = dnl_in_register(l, v), to = dnl_result(l);
     dnl_x86_mvi(l->g->x, DNL_VCVTPS2PH_TO, dnl_reg(to), from, DNL_NEAREST_EVEN);
-    dnl_x86_vm(l->g->x, DNL_VPMOVZXWD, to, dnl_reg(to));
+    if (!dnl_stays_packed(l, l->step))
+        dnl_x86_vm(l->g->x, DNL_VPMOVZXWD, to, dnl_reg(to));
     return to;
+}
+
+/* One instruction can round two whole vectors of a product, and one store then writes both. Returns
+ * whether this spot and the next are such a pair. */
+static bool dnl_rounds_a_pair(const dnl_lowering *l, const dnl_step *step)
+{
+    const dnl_spot *spot = &l->spots[l->spot];
+    const dnl_layout *layout = &l->g->desc->layout[step->slot];
+    if (dnl_rounds_exactly(l->g) || l->spot + 1 == l->count || layout->col != 2 ||
+        spot[0].count + spot[1].count < 2 * l->g->lanes)
+        return false;
+    return (spot[1].row - spot[0].row) * layout->row +
+               (spot[1].vector - spot[0].vector) * l->g->x->width / 2 ==
+           l->g->x->width / 2;
 }
 
 static int dnl_lower_store(dnl_lowering *l, const dnl_step *step)
 {
     int from = dnl_in_register(l, step->in[0]);
-    if (step->type == DNL_ROUNDED_BF16)
-        dnl_emit_rounding_store(l->g, dnl_step_span(l, step), from);
-    else
-        dnl_emit_store(l->g, dnl_step_span(l, step), from);
+    dnl_span span = dnl_step_span(l, step);
+    if (dnl_stays_packed(l, step->in[0])) {
+        dnl_emit_packed_store(l->g, span, from);
+    } else if (step->type != DNL_ROUNDED_BF16) {
+        dnl_emit_store(l->g, span, from);
+    } else if (dnl_rounds_a_pair(l, step)) {
+        l->spot++;
+        int next = dnl_in_register(l, step->in[0]), both = dnl_take(l->g);
+        dnl_x86_vvv(l->g->x, DNL_VCVTNE2PS2BF16, both, next, from);
+        dnl_x86_mv(l->g->x, DNL_VMOVUPS_TO, span.at, both);
+        dnl_give(l->g, both);
+    } else {
+        dnl_emit_rounding_store(l->g, span, from);
+    }
     return from;
 }
 
@@ -7513,7 +7558,8 @@ static void dnl_lower_step_everywhere(dnl_lowering *l, const dnl_step *step, int
         }
     }
     for (; l->spot < count; l->spot++) {
-        l->reg[l->step][l->spot] = (uint8_t)dnl_lower_step(l, step);
+        int reg = dnl_lower_step(l, step); /* a store may take the next spot too */
+        l->reg[l->step][l->spot] = (uint8_t)reg;
         dnl_free_spent(l);
     }
     l->g->free |= fetched;
@@ -7527,6 +7573,7 @@ DNL_COLD static void dnl_lower_program(dnl_lowering *l, dnl_spot *spots, int cou
     l->spare = dnl_free_count(l->g) - DNL_STEP_REGISTERS - count * (l->live - l->has_input);
     l->shared_inputs = 0;
     l->spots = spots;
+    l->count = count;
     l->spent = 0;
     for (l->step = 0; l->step < l->program->count; l->step++) {
         const dnl_step *step = &l->program->steps[l->step];
@@ -8517,7 +8564,8 @@ DNL_COLD static void dnl_emit_weave(dnl_generator *g, dnl_registers *tile, bool 
     dnl_loom loom = {tile, weaves, 1, {0}};
     while (tile->rows / loom.sets % 2 == 0 && (tile->rows / loom.sets > 2 || !dnl_is_avx512(g)))
         loom.sets *= 2;
-    int run = 4 / loom.sets, parts = g->lanes / 4; /* a run of elements stays together */
+    int run = (int)dnl_max(4 / loom.sets, 1),
+        parts = g->lanes / 4; /* a run of elements stays together */
     for (int i = 0; i < g->lanes; i++)
         loom.place[i] = i % run + i / run % parts * 4 + i / run / parts * run;
     bool blends = tile->rows / loom.sets > 2;
@@ -11901,8 +11949,9 @@ typedef struct dnl_problem {
     /* The points of the other dimensions: independent ones, and summed ones. */
     int64_t batch, k_batch;
     dnl_factor a, b;
-    int dst_size;    /* bytes in an element of dst */
-    int64_t dst_row; /* and from one of its rows to the next */
+    int dst_size; /* bytes in an element of dst */
+
+    int64_t dst_row, dst_col; /* and from one of its rows, and columns, to the next */
     /* The epilogue's operands, dst among them, whose columns are not adjacent, and whose rows. */
     int strided_operands, strided_down;
     bool woven; /* in all of them, each column starts where the last one ends */
@@ -12144,7 +12193,10 @@ DNL_COLD static bool dnl_price_method(const dnl_backend *backend, const dnl_prob
     cycles = dnl_overlapped(cycles, memory);
     double vectors = turned && !product.woven ? n * (double)dnl_div_up(p->m, plan->tile.mr)
                                               : m * (double)dnl_div_up(p->n, backend->lanes);
-    plan->cycles = cycles * (double)p->k_batch + vectors * 0.4 * p->epilogue_steps +
+    /* A turned tile writes a piece of many columns, which may crowd into a few cache sets. */
+    double crowding = turned && dnl_rows_in_l1(p->dst_col) < 2 * (int64_t)backend->lanes ? 3 : 0;
+    plan->cycles = cycles * (double)p->k_batch + vectors * (0.4 * p->epilogue_steps + crowding) +
+
                    2 * m * n * (turned ? p->strided_down : p->strided_operands);
     return true;
 }
@@ -12409,10 +12461,10 @@ static inline bool dnl_a_stays(const dnl_cpu *cpu, const dnl_plan *plan, int64_t
 DNL_COLD static int64_t dnl_widest_nc(const dnl_cpu *cpu, const dnl_problem *p,
                                       const dnl_plan *plan, bool beyond_l2)
 {
-    enum { SHORT_K = 192, VERY_SHORT_K = 32, FEW_ROWS = 48 };
+    enum { SHORT_K = 256, VERY_SHORT_K = 32, FEW_ROWS = 48 };
     int64_t budget = dnl_b_block_budget(cpu);
     /* With a short k, writing dst is much of the work, and that is fastest in long rows. */
-    bool heavy_dst = (p->k < SHORT_K && p->m * p->n * p->dst_size > cpu->l2_bytes) ||
+    bool heavy_dst = (p->k < SHORT_K && p->batch * p->m * p->n * p->dst_size > cpu->l2_bytes) ||
                      (p->k <= VERY_SHORT_K && p->m <= FEW_ROWS && plan->kernel_packs_b &&
                       plan->tile.nr >= DNL_WIDE_TILE);
     bool cheap_passes = !heavy_dst && dnl_a_stays(cpu, plan, plan->mc) &&
@@ -12932,6 +12984,7 @@ DNL_COLD static void dnl_fill_problem(const dnl_setup *s, const dnl_contraction 
     p->b = dnl_factor_of(s, c, DNL_SLOT_B, &c->n);
     p->dst_size = dnl_type_size(out->type);
     p->dst_row = c->m.stride[DNL_SLOT_DST];
+    p->dst_col = c->n.stride[DNL_SLOT_DST];
 
     p->strided_operands = p->strided_down = 0;
     p->woven = true;

@@ -128,10 +128,10 @@ static inline bool dnl_a_stays(const dnl_cpu *cpu, const dnl_plan *plan, int64_t
 DNL_COLD static int64_t dnl_widest_nc(const dnl_cpu *cpu, const dnl_problem *p,
                                       const dnl_plan *plan, bool beyond_l2)
 {
-    enum { SHORT_K = 192, VERY_SHORT_K = 32, FEW_ROWS = 48 };
+    enum { SHORT_K = 256, VERY_SHORT_K = 32, FEW_ROWS = 48 };
     int64_t budget = dnl_b_block_budget(cpu);
     /* With a short k, writing dst is much of the work, and that is fastest in long rows. */
-    bool heavy_dst = (p->k < SHORT_K && p->m * p->n * p->dst_size > cpu->l2_bytes) ||
+    bool heavy_dst = (p->k < SHORT_K && p->batch * p->m * p->n * p->dst_size > cpu->l2_bytes) ||
                      (p->k <= VERY_SHORT_K && p->m <= FEW_ROWS && plan->kernel_packs_b &&
                       plan->tile.nr >= DNL_WIDE_TILE);
     bool cheap_passes = !heavy_dst && dnl_a_stays(cpu, plan, plan->mc) &&

@@ -61,6 +61,7 @@ DNL_COLD static void dnl_fill_problem(const dnl_setup *s, const dnl_contraction 
     p->b = dnl_factor_of(s, c, DNL_SLOT_B, &c->n);
     p->dst_size = dnl_type_size(out->type);
     p->dst_row = c->m.stride[DNL_SLOT_DST];
+    p->dst_col = c->n.stride[DNL_SLOT_DST];
 
     p->strided_operands = p->strided_down = 0;
     p->woven = true;

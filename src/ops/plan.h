@@ -15,8 +15,9 @@ typedef struct dnl_problem {
     /* The points of the other dimensions: independent ones, and summed ones. */
     int64_t batch, k_batch;
     dnl_factor a, b;
-    int dst_size;    /* bytes in an element of dst */
-    int64_t dst_row; /* and from one of its rows to the next */
+    int dst_size; /* bytes in an element of dst */
+
+    int64_t dst_row, dst_col; /* and from one of its rows, and columns, to the next */
     /* The epilogue's operands, dst among them, whose columns are not adjacent, and whose rows. */
     int strided_operands, strided_down;
     bool woven; /* in all of them, each column starts where the last one ends */
@@ -258,7 +259,10 @@ DNL_COLD static bool dnl_price_method(const dnl_backend *backend, const dnl_prob
     cycles = dnl_overlapped(cycles, memory);
     double vectors = turned && !product.woven ? n * (double)dnl_div_up(p->m, plan->tile.mr)
                                               : m * (double)dnl_div_up(p->n, backend->lanes);
-    plan->cycles = cycles * (double)p->k_batch + vectors * 0.4 * p->epilogue_steps +
+    /* A turned tile writes a piece of many columns, which may crowd into a few cache sets. */
+    double crowding = turned && dnl_rows_in_l1(p->dst_col) < 2 * (int64_t)backend->lanes ? 3 : 0;
+    plan->cycles = cycles * (double)p->k_batch + vectors * (0.4 * p->epilogue_steps + crowding) +
+
                    2 * m * n * (turned ? p->strided_down : p->strided_operands);
     return true;
 }

@@ -266,18 +266,30 @@ static void dnl_emit_exact_rounding(dnl_generator *g, int to, int from)
     dnl_x86_vvm(x, DNL_VPSUBW, to, to, dnl_masked(words, DNL_MASK_SELECT, false));
 }
 
+/* Stores 16-bit elements that lie side by side in the register. */
+DNL_COLD static void dnl_emit_packed_store(dnl_generator *g, dnl_span span, int from)
+{
+    if (span.stride == span.size && dnl_is_avx512(g))
+        dnl_x86_mv(g->x, DNL_VMOVDQU16_TO, dnl_narrowest(g, span, span.size, false), from);
+    else
+        dnl_emit_scatter(g, span, from);
+}
+
+/* Only a product may treat subnormals as zero. */
+static inline bool dnl_rounds_exactly(const dnl_generator *g)
+{
+    return g->desc->method == DNL_METHOD_MAP || g->desc->method == DNL_METHOD_TRANSPOSE;
+}
+
 /* Stores floats as DNL_ROUNDED_BF16. */
 DNL_COLD static void dnl_emit_rounding_store(dnl_generator *g, dnl_span span, int from)
 {
     int narrow = dnl_take(g);
-    if (g->desc->method == DNL_METHOD_MAP || g->desc->method == DNL_METHOD_TRANSPOSE)
+    if (dnl_rounds_exactly(g))
         dnl_emit_exact_rounding(g, narrow, from);
     else
         dnl_x86_vvv(g->x, DNL_VCVTNE2PS2BF16, narrow, from, from);
-    if (span.stride == span.size)
-        dnl_x86_mv(g->x, DNL_VMOVDQU16_TO, dnl_narrowest(g, span, span.size, false), narrow);
-    else
-        dnl_emit_scatter(g, span, narrow);
+    dnl_emit_packed_store(g, span, narrow);
     dnl_give(g, narrow);
 }
 

@@ -34,7 +34,7 @@ typedef struct dnl_lowering {
     uint8_t reg[DNL_MAX_STEPS][DNL_MAX_SPOTS];
 
     /* The step being lowered. */
-    int step, spot;
+    int step, spot, count; /* the last is of the spots */
     const dnl_spot *spots;
     int spare;              /* registers that no value needs */
     uint32_t shared_inputs; /* a bit for each of the step's inputs that is fetched once */
@@ -242,21 +242,54 @@ DNL_COLD static int dnl_lower_from_f16(dnl_lowering *l, dnl_value v)
 
 enum { DNL_NEAREST_EVEN = 0, DNL_QUIETLY = 8 }; /* in the immediate of an instruction that rounds */
 
+/* Halves that go straight to a store need not be spread over the lanes first. */
+static bool dnl_stays_packed(const dnl_lowering *l, dnl_value v)
+{
+    const dnl_step *step = &l->program->steps[v];
+    return step->op == DNL_LANE_TO_F16 && l->last_use[v] == v + 1 && step[1].op == DNL_LANE_STORE &&
+           step[1].type == DNL_F16;
+}
+
 static int dnl_lower_to_f16(dnl_lowering *l, dnl_value v)
 {
     int from = dnl_in_register(l, v), to = dnl_result(l);
     dnl_x86_mvi(l->g->x, DNL_VCVTPS2PH_TO, dnl_reg(to), from, DNL_NEAREST_EVEN);
-    dnl_x86_vm(l->g->x, DNL_VPMOVZXWD, to, dnl_reg(to));
+    if (!dnl_stays_packed(l, l->step))
+        dnl_x86_vm(l->g->x, DNL_VPMOVZXWD, to, dnl_reg(to));
     return to;
+}
+
+/* One instruction can round two whole vectors of a product, and one store then writes both. Returns
+ * whether this spot and the next are such a pair. */
+static bool dnl_rounds_a_pair(const dnl_lowering *l, const dnl_step *step)
+{
+    const dnl_spot *spot = &l->spots[l->spot];
+    const dnl_layout *layout = &l->g->desc->layout[step->slot];
+    if (dnl_rounds_exactly(l->g) || l->spot + 1 == l->count || layout->col != 2 ||
+        spot[0].count + spot[1].count < 2 * l->g->lanes)
+        return false;
+    return (spot[1].row - spot[0].row) * layout->row +
+               (spot[1].vector - spot[0].vector) * l->g->x->width / 2 ==
+           l->g->x->width / 2;
 }
 
 static int dnl_lower_store(dnl_lowering *l, const dnl_step *step)
 {
     int from = dnl_in_register(l, step->in[0]);
-    if (step->type == DNL_ROUNDED_BF16)
-        dnl_emit_rounding_store(l->g, dnl_step_span(l, step), from);
-    else
-        dnl_emit_store(l->g, dnl_step_span(l, step), from);
+    dnl_span span = dnl_step_span(l, step);
+    if (dnl_stays_packed(l, step->in[0])) {
+        dnl_emit_packed_store(l->g, span, from);
+    } else if (step->type != DNL_ROUNDED_BF16) {
+        dnl_emit_store(l->g, span, from);
+    } else if (dnl_rounds_a_pair(l, step)) {
+        l->spot++;
+        int next = dnl_in_register(l, step->in[0]), both = dnl_take(l->g);
+        dnl_x86_vvv(l->g->x, DNL_VCVTNE2PS2BF16, both, next, from);
+        dnl_x86_mv(l->g->x, DNL_VMOVUPS_TO, span.at, both);
+        dnl_give(l->g, both);
+    } else {
+        dnl_emit_rounding_store(l->g, span, from);
+    }
     return from;
 }
 
@@ -344,7 +377,8 @@ static void dnl_lower_step_everywhere(dnl_lowering *l, const dnl_step *step, int
         }
     }
     for (; l->spot < count; l->spot++) {
-        l->reg[l->step][l->spot] = (uint8_t)dnl_lower_step(l, step);
+        int reg = dnl_lower_step(l, step); /* a store may take the next spot too */
+        l->reg[l->step][l->spot] = (uint8_t)reg;
         dnl_free_spent(l);
     }
     l->g->free |= fetched;
@@ -358,6 +392,7 @@ DNL_COLD static void dnl_lower_program(dnl_lowering *l, dnl_spot *spots, int cou
     l->spare = dnl_free_count(l->g) - DNL_STEP_REGISTERS - count * (l->live - l->has_input);
     l->shared_inputs = 0;
     l->spots = spots;
+    l->count = count;
     l->spent = 0;
     for (l->step = 0; l->step < l->program->count; l->step++) {
         const dnl_step *step = &l->program->steps[l->step];

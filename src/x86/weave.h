@@ -99,7 +99,8 @@ DNL_COLD static void dnl_emit_weave(dnl_generator *g, dnl_registers *tile, bool 
     dnl_loom loom = {tile, weaves, 1, {0}};
     while (tile->rows / loom.sets % 2 == 0 && (tile->rows / loom.sets > 2 || !dnl_is_avx512(g)))
         loom.sets *= 2;
-    int run = 4 / loom.sets, parts = g->lanes / 4; /* a run of elements stays together */
+    int run = (int)dnl_max(4 / loom.sets, 1),
+        parts = g->lanes / 4; /* a run of elements stays together */
     for (int i = 0; i < g->lanes; i++)
         loom.place[i] = i % run + i / run % parts * 4 + i / run / parts * run;
     bool blends = tile->rows / loom.sets > 2;
