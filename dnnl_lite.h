@@ -20202,11 +20202,15 @@ DNL_COLD static bool dnl_try_scattering(dnl_setup *s, const dnl_conv_layer *laye
     if ((phases == 1 && dnl_adder_multiplies(whole)) ||
         !dnl_plan_scatter(s, whole, &c->scatter, &c->other_scatter))
         return false;
-    /* The phases each make a pass over the tensors. */
-    double bytes = dnl_image_bytes(s, whole);
-    double rival = phases > 1 && bytes > (double)cpu->l2_bytes
-                       ? dnl_smaller((double)phases / 4, 1) * dnl_stream_cycles(cpu, bytes)
-                       : 0;
+    /* The phases each make a pass over the tensors. Those along a channels-first row write the same
+     * cache lines, which is dear once they come from memory. */
+    const double far_bytes = 12 << 20;
+    double bytes = dnl_image_bytes(s, whole), passes = dnl_smaller((double)phases / 4, 1);
+    if (whole->axis[DNL_X].stride > 1 && bytes > far_bytes &&
+        whole->channel.stride[DNL_SLOT_DST] > whole->pixel[DNL_X].stride[DNL_SLOT_DST])
+        passes += 2;
+    double rival =
+        phases > 1 && bytes > (double)cpu->l2_bytes ? passes * dnl_stream_cycles(cpu, bytes) : 0;
     for (int64_t phase = 0; phase < phases && rival <= c->scatter.cycles; phase++) {
         dnl_conv_problem p = *whole;
         dnl_take_phase(&p, phase);
