@@ -255,6 +255,9 @@ DNL_COLD static bool dnl_price_method(const dnl_backend *backend, const dnl_prob
                       : dnl_pack_cycles(backend, b, b->line, b->k, in_words ? lanes : n * k);
     }
     double memory = dnl_memory_cycles(backend->cpu, p, plan);
+    /* A dot tile reads both factors in short pieces, which are slow to come from beyond L2. */
+    if (method == DNL_METHOD_DOT && memory > 0 && dnl_min(p->m, p->n) > 4)
+        cycles *= 1.25;
     plan->waits_for_memory = memory > 1.2 * cycles;
     cycles = dnl_overlapped(cycles, memory);
     double vectors = turned && !product.woven ? n * (double)dnl_div_up(p->m, plan->tile.mr)

@@ -10,9 +10,9 @@
  * to fill a register tile. With one input to a group there is nothing to sum, so the adding map
  * multiplies as well.
  *
- * All that happens a window at a time, which fits in cache: some images, some groups, and some
- * slices of the outermost axis. Every window takes the same amount of src, so the last ones
- * overlap those before, and finish only what is new. */
+ * All that happens a window at a time, which fits in cache: some images, some groups or channels,
+ * and some slices of the outermost axis. Every window takes the same amount of src, so the last
+ * ones overlap those before, and finish only what is new. */
 #ifndef DNL_OPS_CONV_SCATTER_H
 #define DNL_OPS_CONV_SCATTER_H
 
@@ -20,9 +20,10 @@
 #include "mover.h"
 #include "problem.h"
 
-/* The loops of a window, after its three axes. It may cut the first two, and one axis. */
+/* The loops of a window, after its three axes. It may cut the images, one axis, and either the
+ * groups or the channels. */
 enum { DNL_IMAGES = DNL_AXES, DNL_GROUPS, DNL_CHANNELS, DNL_TAPS, DNL_WINDOW_LOOPS };
-enum { DNL_CUTS = 3 };
+enum { DNL_CUTS = 3, DNL_WINDOW_ORDERS = 3 };
 
 /* The order of a window's buffers, innermost first. */
 typedef enum dnl_window_order {
@@ -125,9 +126,12 @@ static void dnl_scatter_task(void *context, int64_t window, int worker)
             dnl_next_digit(&window, dnl_div_up(c->total[loop], c->made[loop])) * c->made[loop];
         short_cuts |= (start[loop] + c->made[loop] > c->total[loop]) << i;
     }
-    for (int loop = 0; loop < DNL_CHANNELS; loop++) {
+    for (int loop = 0; loop < DNL_TAPS; loop++) {
         dnl_window_start at = dnl_start_of_window(c, loop, start[loop]);
-        src += at.src * c->src.stride[loop];
+        if (loop == DNL_CHANNELS)
+            slot[p->route.b] += at.src * p->weights_output;
+        else
+            src += at.src * c->src.stride[loop];
         first_tap += (at.first_tap - at.sums) * c->sums.stride[loop];
         first_sum += (start[loop] - at.sums) * c->sums.stride[loop];
         dnl_move_along(slot, p->route.slots, dnl_window_dim(p, loop),

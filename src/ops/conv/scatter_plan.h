@@ -79,18 +79,18 @@ DNL_COLD static void dnl_shape_window(dnl_scatter *c)
         dnl_lay_out_window(c, c->taken, 4, &c->products);
 }
 
-/* Cuts the images, then any groups that need no product, and then the axis, until the buffers have
- * about `budget` bytes. */
+/* Makes each cut in turn, until the buffers have about `budget` bytes. */
 DNL_COLD static void dnl_size_window(dnl_scatter *c, int64_t budget, int lanes)
 {
     memcpy(c->made, c->total, sizeof c->made);
     dnl_shape_window(c);
     for (int i = 0; i < DNL_CUTS; i++) {
         int loop = c->cut[i];
-        int64_t unit = loop < DNL_AXES                     ? c->problem.axis[loop].stride
-                       : loop == DNL_IMAGES                ? 1
-                       : dnl_adder_multiplies(&c->problem) ? lanes
-                                                           : c->total[loop];
+        int64_t unit = loop < DNL_AXES      ? c->problem.axis[loop].stride
+                       : loop == DNL_IMAGES ? 1
+                                            : (int64_t)lanes;
+        if (loop == DNL_GROUPS && !dnl_adder_multiplies(&c->problem))
+            continue; /* one product has all their weights */
         while (c->worker_bytes > budget && c->made[loop] > unit) {
             double share = dnl_smaller((double)budget / (double)c->worker_bytes, 0.9);
             c->made[loop] =
@@ -206,8 +206,7 @@ DNL_COLD static bool dnl_plan_scatter(dnl_setup *s, const dnl_conv_problem *p, d
         return false;
     DNL_CLEAR(*c);
     c->problem = *p;
-    c->cut[0] = DNL_IMAGES;
-    c->cut[1] = DNL_GROUPS;
+
     for (int i = DNL_X; i >= 0; i--) {
         c->total[i] = p->axis[i].in;
         c->src.stride[i] = p->axis[i].src_stride;
@@ -221,23 +220,34 @@ DNL_COLD static bool dnl_plan_scatter(dnl_setup *s, const dnl_conv_problem *p, d
     c->src.stride[DNL_GROUPS] = p->inputs * p->src_channel;
     c->src.stride[DNL_CHANNELS] = p->src_channel;
 
-    best->cycles = 0;
-    for (int order = 0; order <= DNL_TAPS_INNERMOST; order++) {
-        c->order = (dnl_window_order)order;
-
+    double least = 0;
+    /* The product reads live weights where they are, so a window can take some of their channels.
+     */
+    bool may_cut_channels = !dnl_is_constant(s, p->route.b) && !dnl_adder_multiplies(p) &&
+                            p->outputs > s->backend->lanes;
+    for (int way = 0; way < DNL_WINDOW_ORDERS * (1 + may_cut_channels); way++) {
+        bool channels_first = way >= DNL_WINDOW_ORDERS;
+        c->order = (dnl_window_order)(way % DNL_WINDOW_ORDERS);
+        c->cut[0] = channels_first ? DNL_CHANNELS : DNL_IMAGES;
+        c->cut[1] = channels_first ? DNL_IMAGES : DNL_GROUPS;
         /* Larger windows leave the cache, but pass over the weights less often. */
         for (int64_t budget = l2 / 8; budget <= most_bytes; budget *= 3) {
             dnl_size_window(c, budget, s->backend->lanes);
             if (c->worker_bytes > most_bytes)
                 break;
             c->cycles = dnl_scatter_cycles(s, c);
-            if (best->cycles == 0 || c->cycles < best->cycles)
+            /* Threads do best with windows of their own, but the choice must not depend on them. */
+            bool uneven = c->windows % 2 && c->windows < 4 && c->cycles > 4 * dnl_cycles_a_worker;
+            double score = c->cycles * (uneven ? 1.15 : 1);
+            if (least == 0 || score < least) {
+                least = score;
                 *best = *c;
+            }
             if (c->windows == 1)
                 break;
         }
     }
-    return best->cycles > 0;
+    return least > 0;
 }
 
 /* ---- Building -------------------------------------------------------------------------------- */
