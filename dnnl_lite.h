@@ -8167,9 +8167,10 @@ DNL_COLD static void dnl_emit_broadcast_step(dnl_generator *g, const void *sums,
 DNL_COLD static int64_t dnl_emit_term(dnl_generator *g, const dnl_walk *walk)
 {
     int64_t moved = dnl_emit_walk(g, walk);
-    dnl_chains last = *(const dnl_chains *)walk->sums;
-    last.depth = (int)(g->desc->k % g->desc->format.group);
-    if (last.depth) {
+    int rest = (int)(g->desc->k % g->desc->format.group);
+    if (rest) { /* never on a matrix unit, whose sums are of another type */
+        dnl_chains last = *(const dnl_chains *)walk->sums;
+        last.depth = rest;
         DNL_MARK(g->x, "the tail of k");
         dnl_emit_broadcast_step(g, &last, (int)(walk->steps - moved));
     }
@@ -12199,7 +12200,6 @@ DNL_COLD static bool dnl_price_method(const dnl_backend *backend, const dnl_prob
     /* A turned tile writes a piece of many columns, which may crowd into a few cache sets. */
     double crowding = turned && dnl_rows_in_l1(p->dst_col) < 2 * (int64_t)backend->lanes ? 3 : 0;
     plan->cycles = cycles * (double)p->k_batch + vectors * (0.4 * p->epilogue_steps + crowding) +
-
                    2 * m * n * (turned ? p->strided_down : p->strided_operands);
     return true;
 }
@@ -14561,7 +14561,15 @@ static bool dnl_fill_patch(const dnl_patch_job *job, const dnl_box *box, int64_t
     return true;
 }
 
-/* ---- Building it ----------------------------------------------------------------------------- */
+#endif
+
+/* ================================================================================================
+ * src/ops/conv/patch_plan.h
+ * ============================================================================================= */
+
+/* Prices the filling of a patch, and builds the movers that do it. */
+#ifndef DNL_OPS_CONV_PATCH_PLAN_H
+#define DNL_OPS_CONV_PATCH_PLAN_H
 
 typedef struct dnl_patch_conversion {
     dnl_type from, to;
@@ -14604,9 +14612,10 @@ DNL_COLD static bool dnl_patch_row_dims(const dnl_backend *backend, const dnl_co
     const dnl_axis *x = &p->axis[DNL_X];
     int64_t extent =
         dnl_min(dnl_patch_extent(x, patch->folded[DNL_X], patch->width), dnl_max(x->in, 1));
-    *pixels = dnl_copy_dim(extent,
-                           extent == 1 ? 0 : x->src_stride * (patch->folded[DNL_X] ? x->stride : 1),
-                           patch->element[DNL_X]);
+    *pixels = dnl_copy_dim(
+        extent,
+        extent == 1 ? 0 : x->src_stride * (patch->folded[DNL_X] ? dnl_min(x->stride, x->in) : 1),
+        patch->element[DNL_X]);
     *channels = dnl_copy_dim(patch->groups * p->inputs, p->src_channel, patch->channel);
     if (channels->size % backend->lanes == 0 || patch->groups < p->groups || p->dynamic_width ||
         dnl_abs(p->src_channel) > dnl_type_size(p->src_type) || !dnl_continues(pixels, channels))
@@ -14630,8 +14639,9 @@ DNL_COLD static bool dnl_move_by_planes(const dnl_conv_patch *patch, const dnl_c
           dnl_must_transpose(channels, pixels, dnl_type_size(p->src_type)))) ||
         !dnl_pixels_are_denser(pixels, channels))
         return false;
-    dnl_dim rows = dnl_copy_dim(count, y->src_stride * (patch->folded[DNL_Y] ? y->stride : 1),
-                                patch->element[DNL_Y]);
+    dnl_dim rows =
+        dnl_copy_dim(count, y->src_stride * (patch->folded[DNL_Y] ? dnl_min(y->stride, y->in) : 1),
+                     patch->element[DNL_Y]);
     *channels = rows;
     return true;
 }
@@ -15286,7 +15296,6 @@ DNL_COLD static int64_t dnl_rows_in_last_box(const dnl_conv_patch *patch, const 
 /* Cuts the rows so that the workers' shares are about equal. That changes no result. */
 DNL_COLD static void dnl_share_rows(dnl_convolver *c)
 {
-
     const dnl_conv_problem *p = &c->problem;
     dnl_conv_patch *patch = &c->patch;
     /* A box's fixed cost, in rows: its halo, and if it is one call, a pass over the weights. */
@@ -15721,7 +15730,7 @@ DNL_COLD static void dnl_weights_space(const dnl_conv_problem *p,
 
 /* A map of them to such a copy, in f32. */
 DNL_COLD static const dnl_mapper *dnl_build_weight_copy(dnl_setup *s, const dnl_conv_problem *p,
-                                               const int64_t to[DNL_SUMMED_LOOPS + 2])
+                                                        const int64_t to[DNL_SUMMED_LOOPS + 2])
 {
     dnl_space space;
     dnl_weights_space(p, to, &space);
@@ -16808,7 +16817,7 @@ DNL_COLD static void dnl_write_run(dnl_run_writer *w, dnl_output out)
                               row / height * w->source->tap[DNL_Z] +
                                   row % height * w->source->tap[DNL_Y]};
         dnl_place in_src = {p->route.slots + row, p->src_type,
-                            -axis[DNL_X].pad * axis[DNL_X].src_stride};
+                            w->source->in_place ? -axis[DNL_X].pad * axis[DNL_X].src_stride : 0};
         dnl_write_tap_row(w, row * axis[DNL_X].taps, w->source->in_place ? in_src : in_patch,
                           w->sums + row % w->d->chains * w->d->run);
     }
@@ -17038,7 +17047,6 @@ DNL_COLD static void dnl_build_depthwise_kernels(dnl_setup *s, dnl_depthwise *d,
     if (d->writes_dst) {
         d->sums_pixel = 0;
     } else {
-
         dnl_build_finisher(s, c, &out, d->sums_pixel, 4);
         c->scratch_bytes =
             ((c->rows_run_on ? patch->rows : 1) * patch->width + d->run) * d->sums_pixel;
@@ -18376,11 +18384,9 @@ static void dnl_run_gradient(const void *plan, const dnl_frame *frame)
  * src/ops/conv/gradient_plan.h
  * ============================================================================================= */
 
-/* Plans and builds the direct gradient of the weights, and what the other methods share with it. */
+/* Plans the direct gradient of the weights, and what the other methods share with it. */
 #ifndef DNL_OPS_CONV_GRADIENT_PLAN_H
 #define DNL_OPS_CONV_GRADIENT_PLAN_H
-
-/* ---- Planning -------------------------------------------------------------------------------- */
 
 enum { DNL_GRADIENT_WIDTH = 128, DNL_GRADIENT_PIXELS = 256 }; /* of a box */
 
@@ -18402,7 +18408,7 @@ DNL_COLD static double dnl_bytes_a_pixel(const dnl_conv_problem *p)
 /* Whether every window along an axis lies inside src. */
 DNL_COLD static bool dnl_meets_no_padding(const dnl_axis *axis)
 {
-    return axis->pad == 0 && dnl_patch_extent(axis, false, axis->out) <= axis->in;
+    return axis->pad == 0 && !dnl_meets_padding(axis, axis->in, 0, axis->out);
 }
 
 /* Small images share a box. The patch is laid out for one. */
@@ -18669,7 +18675,6 @@ DNL_COLD static bool dnl_plan_gradient_way(const dnl_setup *s, const dnl_conv_pr
     int64_t pixel = p->pixel[DNL_X].stride[DNL_SLOT_DST];
     g->diff_in_place =
         p->dst_type == DNL_F32 && !patch->paired &&
-
         (swapped || (p->channel.stride[DNL_SLOT_DST] == 4 &&
                      steps <= (dnl_abs(pixel) <= COMPACT_PIXEL ? OFTEN : OFTEN / 8)));
     dnl_lay_out_gradient(s, g, p->outputs, p->groups);
@@ -18692,7 +18697,15 @@ DNL_COLD static void dnl_plan_direct_gradient(const dnl_setup *s, const dnl_conv
                     dnl_image_bytes(s, p) > 2 * (double)s->backend->cpu->l2_bytes;
 }
 
-/* ---- Building -------------------------------------------------------------------------------- */
+#endif
+
+/* ================================================================================================
+ * src/ops/conv/gradient_build.h
+ * ============================================================================================= */
+
+/* Builds the kernels and the stages of a weights' gradient that has been planned. */
+#ifndef DNL_OPS_CONV_GRADIENT_BUILD_H
+#define DNL_OPS_CONV_GRADIENT_BUILD_H
 
 /* A kernel that adds products over pixels to the sums in the partial slot. */
 DNL_COLD static void dnl_describe_pixel_sum(const dnl_tile *tile, int64_t rows, int64_t cols,
@@ -19081,7 +19094,6 @@ DNL_COLD static void dnl_build_depthwise_gradient(dnl_setup *s, dnl_depthwise_gr
     const dnl_type types[] = {g->src_in_place ? p->src_type : DNL_F32,
                               g->diff_in_place ? p->dst_type : DNL_F32};
     if (g->src_in_place && !dnl_meets_no_padding(&p->axis[DNL_Y])) {
-
         const char *zeros = (const char *)dnl_keep(s, (size_t)dnl_piece_span(d));
         d->zeros = zeros ? zeros + x->pad * x->src_stride : NULL;
     }
@@ -19801,6 +19813,7 @@ DNL_COLD static bool dnl_plan_scatter(dnl_setup *s, const dnl_conv_problem *p, d
     c->total[DNL_CHANNELS] = p->outputs;
     c->total[DNL_TAPS] = dnl_conv_taps(p);
     c->src.stride[DNL_IMAGES] = p->batch.stride[DNL_SLOT_A];
+    c->problem.batch.stride[DNL_SLOT_A] = 0; /* it moves only the epilogue's slots */
     c->src.stride[DNL_GROUPS] = p->inputs * p->src_channel;
     c->src.stride[DNL_CHANNELS] = p->src_channel;
 
@@ -20041,7 +20054,7 @@ DNL_COLD static bool dnl_exchange_inputs_and_taps(dnl_conv_problem *p)
     dnl_axis *z = &p->axis[DNL_Z], *x = &p->axis[DNL_X];
     if (x->taps < FEWEST_TAPS || x->dilation > 1 || x->src_stride != dnl_type_size(p->src_type) ||
         x->pad != 0 || dnl_meets_padding(x, x->in, 0, x->out) || p->dynamic_width ||
-        p->groups > 1 || p->inputs == 0 || z->in * z->taps * z->out > 1 || z->pad != 0)
+        p->groups > 1 || p->inputs == 0 || z->in != 1 || z->taps > 1 || z->out > 1 || z->pad != 0)
         return false;
     dnl_axis inputs = {p->inputs, 1, p->inputs, 1, 1, 0, p->src_channel, p->weights_input};
     int64_t window = (x->out > 1 ? x->stride : x->taps) * x->src_stride;

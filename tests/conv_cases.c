@@ -276,6 +276,22 @@ static void pointwise_is_a_matmul(dnl_isa isa)
     }
 }
 
+/* An axis of size 0 may still have outputs, all of whose taps meet padding. */
+static void empty_axis(dnl_isa isa)
+{
+    for (int axis = 0; axis < 3; axis++) {
+        problem p = {.kind = CONV, .options.max_isa = isa};
+        p.tensor[SRC] = DNL_TENSOR(DNL_F32, 1, 3, 4, 32, 32);
+        p.tensor[WEIGHTS] = DNL_TENSOR(DNL_F32, 32, 3, 4, 4, 7);
+        p.tensor[DST] = DNL_TENSOR(DNL_F32, 1, 32, 1, 15, 13);
+        p.tensor[WEIGHTS].constant = true;
+        p.conv = (conv_settings){.stride = {1, 2, 2}};
+        p.conv.padding_end[axis] = p.tensor[SRC].shape[2 + axis];
+        p.tensor[SRC].shape[2 + axis] = 0;
+        check_problem(&p);
+    }
+}
+
 /* Zero times infinity is NaN, so a corner tap spoils even the outputs for which it meets padding.
  * Once the weights are finite again, none of that may linger. */
 static void padding_meets_infinity(dnl_isa isa)
@@ -349,6 +365,7 @@ int main(int argc, char **argv)
     RUN_ON_EACH_ISA(every_length);
     RUN_ON_EACH_ISA(in_place_is_refused);
     RUN_ON_EACH_ISA(pointwise_is_a_matmul);
+    RUN_ON_EACH_ISA(empty_axis);
     RUN_ON_EACH_ISA(padding_meets_infinity);
     RUN_ON_EACH_ISA(gradient_with_few_outputs);
     RUN_ON_EACH_ISA(phases_with_different_methods);

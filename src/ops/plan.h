@@ -265,7 +265,6 @@ DNL_COLD static bool dnl_price_method(const dnl_backend *backend, const dnl_prob
     /* A turned tile writes a piece of many columns, which may crowd into a few cache sets. */
     double crowding = turned && dnl_rows_in_l1(p->dst_col) < 2 * (int64_t)backend->lanes ? 3 : 0;
     plan->cycles = cycles * (double)p->k_batch + vectors * (0.4 * p->epilogue_steps + crowding) +
-
                    2 * m * n * (turned ? p->strided_down : p->strided_operands);
     return true;
 }

@@ -100,9 +100,10 @@ DNL_COLD static void dnl_emit_broadcast_step(dnl_generator *g, const void *sums,
 DNL_COLD static int64_t dnl_emit_term(dnl_generator *g, const dnl_walk *walk)
 {
     int64_t moved = dnl_emit_walk(g, walk);
-    dnl_chains last = *(const dnl_chains *)walk->sums;
-    last.depth = (int)(g->desc->k % g->desc->format.group);
-    if (last.depth) {
+    int rest = (int)(g->desc->k % g->desc->format.group);
+    if (rest) { /* never on a matrix unit, whose sums are of another type */
+        dnl_chains last = *(const dnl_chains *)walk->sums;
+        last.depth = rest;
         DNL_MARK(g->x, "the tail of k");
         dnl_emit_broadcast_step(g, &last, (int)(walk->steps - moved));
     }

@@ -209,7 +209,7 @@ DNL_COLD static void dnl_write_run(dnl_run_writer *w, dnl_output out)
                               row / height * w->source->tap[DNL_Z] +
                                   row % height * w->source->tap[DNL_Y]};
         dnl_place in_src = {p->route.slots + row, p->src_type,
-                            -axis[DNL_X].pad * axis[DNL_X].src_stride};
+                            w->source->in_place ? -axis[DNL_X].pad * axis[DNL_X].src_stride : 0};
         dnl_write_tap_row(w, row * axis[DNL_X].taps, w->source->in_place ? in_src : in_patch,
                           w->sums + row % w->d->chains * w->d->run);
     }

@@ -209,7 +209,6 @@ DNL_COLD static void dnl_build_depthwise_kernels(dnl_setup *s, dnl_depthwise *d,
     if (d->writes_dst) {
         d->sums_pixel = 0;
     } else {
-
         dnl_build_finisher(s, c, &out, d->sums_pixel, 4);
         c->scratch_bytes =
             ((c->rows_run_on ? patch->rows : 1) * patch->width + d->run) * d->sums_pixel;

@@ -3,6 +3,7 @@
 #define DNL_OPS_CONV_FORWARD_PLAN_H
 
 #include "forward.h"
+#include "patch_plan.h"
 
 /* ---- Planning -------------------------------------------------------------------------------- */
 
@@ -69,7 +70,6 @@ DNL_COLD static int64_t dnl_rows_in_last_box(const dnl_conv_patch *patch, const 
 /* Cuts the rows so that the workers' shares are about equal. That changes no result. */
 DNL_COLD static void dnl_share_rows(dnl_convolver *c)
 {
-
     const dnl_conv_problem *p = &c->problem;
     dnl_conv_patch *patch = &c->patch;
     /* A box's fixed cost, in rows: its halo, and if it is one call, a pass over the weights. */

@@ -10,7 +10,7 @@
 #define DNL_OPS_CONV_GRADIENT_DEPTHWISE_H
 
 #include "depthwise_plan.h"
-#include "gradient_plan.h"
+#include "gradient_build.h"
 
 /* A row is cut into equal pieces, but for the last. With a dynamic width that is a single pixel,
  * and is repeated. */
@@ -237,7 +237,6 @@ DNL_COLD static void dnl_build_depthwise_gradient(dnl_setup *s, dnl_depthwise_gr
     const dnl_type types[] = {g->src_in_place ? p->src_type : DNL_F32,
                               g->diff_in_place ? p->dst_type : DNL_F32};
     if (g->src_in_place && !dnl_meets_no_padding(&p->axis[DNL_Y])) {
-
         const char *zeros = (const char *)dnl_keep(s, (size_t)dnl_piece_span(d));
         d->zeros = zeros ? zeros + x->pad * x->src_stride : NULL;
     }

@@ -12,7 +12,7 @@
 #ifndef DNL_OPS_CONV_GRADIENT_WINOGRAD_H
 #define DNL_OPS_CONV_GRADIENT_WINOGRAD_H
 
-#include "gradient_plan.h"
+#include "gradient_build.h"
 #include "tiles.h"
 
 /* One of the two tensors. */

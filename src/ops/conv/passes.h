@@ -33,7 +33,7 @@ DNL_COLD static bool dnl_exchange_inputs_and_taps(dnl_conv_problem *p)
     dnl_axis *z = &p->axis[DNL_Z], *x = &p->axis[DNL_X];
     if (x->taps < FEWEST_TAPS || x->dilation > 1 || x->src_stride != dnl_type_size(p->src_type) ||
         x->pad != 0 || dnl_meets_padding(x, x->in, 0, x->out) || p->dynamic_width ||
-        p->groups > 1 || p->inputs == 0 || z->in * z->taps * z->out > 1 || z->pad != 0)
+        p->groups > 1 || p->inputs == 0 || z->in != 1 || z->taps > 1 || z->out > 1 || z->pad != 0)
         return false;
     dnl_axis inputs = {p->inputs, 1, p->inputs, 1, 1, 0, p->src_channel, p->weights_input};
     int64_t window = (x->out > 1 ? x->stride : x->taps) * x->src_stride;

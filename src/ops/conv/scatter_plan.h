@@ -217,6 +217,7 @@ DNL_COLD static bool dnl_plan_scatter(dnl_setup *s, const dnl_conv_problem *p, d
     c->total[DNL_CHANNELS] = p->outputs;
     c->total[DNL_TAPS] = dnl_conv_taps(p);
     c->src.stride[DNL_IMAGES] = p->batch.stride[DNL_SLOT_A];
+    c->problem.batch.stride[DNL_SLOT_A] = 0; /* it moves only the epilogue's slots */
     c->src.stride[DNL_GROUPS] = p->inputs * p->src_channel;
     c->src.stride[DNL_CHANNELS] = p->src_channel;
 

@@ -9,7 +9,7 @@
 #ifndef DNL_OPS_CONV_UNROLL_H
 #define DNL_OPS_CONV_UNROLL_H
 
-#include "patch.h"
+#include "patch_plan.h"
 
 /* Strides, in bytes. */
 typedef struct dnl_unrolled {

@@ -164,7 +164,7 @@ DNL_COLD static void dnl_weights_space(const dnl_conv_problem *p,
 
 /* A map of them to such a copy, in f32. */
 DNL_COLD static const dnl_mapper *dnl_build_weight_copy(dnl_setup *s, const dnl_conv_problem *p,
-                                               const int64_t to[DNL_SUMMED_LOOPS + 2])
+                                                        const int64_t to[DNL_SUMMED_LOOPS + 2])
 {
     dnl_space space;
     dnl_weights_space(p, to, &space);
