@@ -116,8 +116,8 @@ static void wide_kernels(dnl_isa isa)
  * is in terms of a window's size: the sum of each |input| times its channel's largest |weight|. */
 static void outliers_below_the_guard(dnl_isa isa)
 {
-    enum { DEEP = 64, WIDE = 14, OUT = WIDE - 2 };
-    static float x[DEEP][WIDE][WIDE], w[DEEP][DEEP][9], y[DEEP][OUT][OUT];
+    enum { DEEP = 64, WIDE = 14, INNER = WIDE - 2 };
+    static float x[DEEP][WIDE][WIDE], w[DEEP][DEEP][9], y[DEEP][INNER][INNER];
     float largest[DEEP] = {0};
     for (int i = 0; i < DEEP * DEEP * 9; i++) {
         float weight = w[i / 9 / DEEP][i / 9 % DEEP][i % 9] = (float)random_int(-1000, 1000) / 1000;
@@ -135,8 +135,8 @@ static void outliers_below_the_guard(dnl_isa isa)
         x[random_int(0, DEEP - 1)][random_int(0, WIDE - 1)][random_int(0, WIDE - 1)] =
             (float)outlier;
         CHECK(dnl_run(op, &(dnl_args){.src = x, .dst = y}) == DNL_OK);
-        for (int at = 0; at < 8 * OUT * OUT; at++) {
-            int output = at / OUT / OUT * 9, row = at / OUT % OUT, column = at % OUT;
+        for (int at = 0; at < 8 * INNER * INNER; at++) {
+            int output = at / INNER / INNER * 9, row = at / INNER % INNER, column = at % INNER;
             double sum = 0, size = 0;
             for (int i = 0; i < DEEP * 9; i++) {
                 double input = x[i / 9][row + i % 9 / 3][column + i % 3];
